@@ -1,0 +1,131 @@
+"""Device scopes for CuPy that hold in every thread and across every `await`."""
+
+from ._core.choice import as_device
+from ._core.device import Device, DummyDevice, cpu, gpu
+from ._core.resolve import (
+    get_default_device,
+    get_device,
+    get_device_from_array,
+    get_device_from_id,
+    set_default_device,
+)
+from ._core.scope import device, device_stack
+from ._values.errors import (
+    DeviceError,
+    DeviceMismatchError,
+    DeviceUnavailableError,
+    InvalidDeviceError,
+    ScopeWarning,
+)
+from ._values.spec import DeviceSpec
+
+__version__ = "0.1.0"
+
+# The upper layers load at first use, which keeps `import devicestack` fast.
+_LAZY = {
+    "._core.hardware": (
+        "DeviceInfo",
+        "check_cuda_available",
+        "current_gpu",
+        "device_info",
+        "is_available",
+        "local_device",
+        "num_gpus",
+        "resolve_devices",
+        "try_all_gpus",
+        "try_gpu",
+    ),
+    "._threads": ("Thread", "ThreadPoolExecutor", "bind"),
+    "._arrays.namespace": ("xp",),
+    "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
+    "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
+    "._parallel": ("map_devices", "split_and_load"),
+    "._loader.loader": ("DeviceLoader",),
+    "._loader.sample": ("sample_rng",),
+}
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import testing as testing
+    from ._arrays.dispatch import check_same_device, get_array_module, numpy_fallback
+    from ._arrays.namespace import xp
+    from ._arrays.transfer import to_cpu, to_device, to_gpu
+    from ._core.hardware import (
+        DeviceInfo,
+        check_cuda_available,
+        current_gpu,
+        device_info,
+        is_available,
+        local_device,
+        num_gpus,
+        resolve_devices,
+        try_all_gpus,
+        try_gpu,
+    )
+    from ._loader.loader import DeviceLoader
+    from ._loader.sample import sample_rng
+    from ._parallel import map_devices, split_and_load
+    from ._threads import Thread, ThreadPoolExecutor, bind
+else:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name == "testing":
+            return import_module(".testing", __name__)
+        for module, names in _LAZY.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(module, __name__), name)
+                return value
+        raise AttributeError(f"module 'devicestack' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*__all__, "__version__", "testing"})
+
+
+del TYPE_CHECKING
+
+__all__ = [
+    "Device",
+    "DeviceError",
+    "DeviceInfo",
+    "DeviceLoader",
+    "DeviceMismatchError",
+    "DeviceSpec",
+    "DeviceUnavailableError",
+    "DummyDevice",
+    "InvalidDeviceError",
+    "ScopeWarning",
+    "Thread",
+    "ThreadPoolExecutor",
+    "as_device",
+    "bind",
+    "check_cuda_available",
+    "check_same_device",
+    "cpu",
+    "current_gpu",
+    "device",
+    "device_info",
+    "device_stack",
+    "get_array_module",
+    "get_default_device",
+    "get_device",
+    "get_device_from_array",
+    "get_device_from_id",
+    "gpu",
+    "is_available",
+    "local_device",
+    "map_devices",
+    "num_gpus",
+    "numpy_fallback",
+    "resolve_devices",
+    "sample_rng",
+    "set_default_device",
+    "split_and_load",
+    "to_cpu",
+    "to_device",
+    "to_gpu",
+    "try_all_gpus",
+    "try_gpu",
+    "xp",
+]

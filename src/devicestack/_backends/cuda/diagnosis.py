@@ -1,0 +1,88 @@
+"""Put into words why a GPU cannot be used, and what to do about it."""
+
+from __future__ import annotations
+
+import os
+
+from . import visibility
+from .devices import NOT_INITIALISED, CudaBackend
+
+_FORKED = (
+    "CUDA had started before this process was made by fork, and cannot run in the child."
+    " Start workers with spawn: multiprocessing.get_context('spawn')."
+)
+
+
+def explain(backend: CudaBackend, gpu: int, count: int) -> str:
+    if count:
+        valid = "1 GPU, cuda:0" if count == 1 else f"{count} GPUs, cuda:0 to cuda:{count - 1}"
+        setting = os.environ.get(visibility.VARIABLE)
+        hint = "" if setting is None else f" ({visibility.VARIABLE}={setting!r}, numbered from 0)"
+        reason = f"this process has {valid}{hint}. Choose one of those, or call try_gpu({gpu})."
+    else:
+        reason = _why_none(backend)
+    return f"Cannot use cuda:{gpu}: {reason}{_too_late(backend)}"
+
+
+def _why_none(backend: CudaBackend) -> str:
+    if backend.forked:
+        return _FORKED
+    if (failure := backend.import_error) is not None:
+        if isinstance(failure, ModuleNotFoundError) and failure.name == "cupy":
+            return (
+                "CuPy is not installed. Install cupy-cuda12x or cupy-cuda13x, to match the CUDA"
+                " version that nvidia-smi shows."
+            )
+        return (
+            f"CuPy is installed but fails to import ({type(failure).__name__}: {failure})."
+            " Reinstall it, and keep just one cupy package."
+        )
+    driver, runtime = backend.versions()
+    if not driver:
+        return (
+            "no NVIDIA driver was found. Install one (in a container, pass --gpus all),"
+            " or use device('cpu')."
+        )
+    if driver // 1000 < runtime // 1000:
+        return (
+            f"the NVIDIA driver is too old. It supports CUDA {version(driver)} and CuPy needs"
+            f" {runtime // 1000}.0. Update the driver, or install CuPy for an older CUDA."
+        )
+    error = None
+    if backend.started or visibility.count_without_cuda() != 0:
+        error = backend.count_with_cuda()[1]
+    status = getattr(error, "status", 100) if error else 100
+    if status == NOT_INITIALISED:
+        return f"CUDA failed to start ({error}). The usual cause: {_FORKED}"
+    late = backend.late_visibility()
+    setting = late[0] if late else os.environ.get(visibility.VARIABLE)
+    if status not in (100, 101):  # no device; an invalid list of devices
+        return f"CUDA failed to start ({error}). Check that nvidia-smi runs."
+    if setting is not None:
+        return (
+            f"{visibility.VARIABLE}={setting!r} hides every GPU. Unset it, or list each GPU"
+            " once, by an index or UUID from nvidia-smi -L."
+        )
+    return "the driver found no GPU. Check that nvidia-smi lists one, or use device('cpu')."
+
+
+def _too_late(backend: CudaBackend) -> str:
+    cure = "Set it before the first use of a GPU, or in the shell."
+    if late := backend.late_visibility():
+        old, new = ("unset" if value is None else repr(value) for value in late)
+        return (
+            f" {visibility.VARIABLE} changed from {old} to {new} after CUDA had started,"
+            f" which is too late to have any effect. {cure}"
+        )
+    if backend.started and not backend.forked:
+        expected = visibility.count_without_cuda()
+        if expected is not None and expected != backend.count():
+            return (
+                f" {visibility.VARIABLE} now selects {expected}, so it probably changed after"
+                f" CUDA had started, which is too late to have any effect. {cure}"
+            )
+    return ""
+
+
+def version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"

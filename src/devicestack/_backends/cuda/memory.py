@@ -1,0 +1,174 @@
+"""Copies to, from and between CUDA devices, ordered by events."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+import numpy
+
+_PINNED = 1  # cudaMemoryTypeHost
+_MAX_UNFINISHED = 1024
+
+
+class _Reads:
+    """The sources of one GPU's unfinished copies. CuPy would reuse their memory at once."""
+
+    def __init__(self) -> None:
+        self._held: deque[tuple[Any, object]] = deque()
+        # Re-entrant, because dropping a source can run a finaliser that comes back here.
+        self._lock = threading.RLock()
+
+    def hold(self, done: Any, sources: object) -> None:
+        self._held.append((done, sources))
+
+    def trim(self, limit: float) -> None:
+        """Drop the finished ones, and wait for the oldest while over `limit` remain."""
+        while True:
+            with self._lock:
+                while self._held and self._held[0][0].done:
+                    self._held.popleft()
+                if len(self._held) <= limit:
+                    return
+                oldest = self._held[0][0]
+            oldest.synchronize()
+
+
+class CudaMemory:
+    module: Any = cupy
+    array_type: type[Any] = cupy.ndarray
+
+    def __init__(self) -> None:
+        self._fetches: dict[int, _Reads] = {}
+        self._stagings: dict[int, tuple[Any, _Reads]] = {}
+        self._dtypes: dict[Any, bool] = {}
+
+    def holds(self, dtype: Any) -> bool:
+        if dtype.kind != "V":
+            return dtype.char in "?bhilqBHILQefdFD"
+        if dtype not in self._dtypes:  # structured dtypes depend on CuPy's version
+            try:
+                self._dtypes[dtype] = not dtype.hasobject and cupy.empty(0, dtype) is not None
+            except (ValueError, TypeError):
+                self._dtypes[dtype] = False
+        return self._dtypes[dtype]
+
+    def upload(self, array: Any) -> Any:
+        if not array.size:
+            return cupy.empty(array.shape, array.dtype)
+        # CuPy copies pageable memory aside, but reads pinned memory after it has returned, when
+        # the caller may have overwritten it.
+        pinned = cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type == _PINNED
+        if array.ndim:
+            return cupy.asarray(array, blocking=pinned)
+        # A 0-d array would go through a fill kernel, which has to be compiled first.
+        return cupy.asarray(array.reshape(1), blocking=pinned).reshape(())
+
+    def download(self, array: Any) -> Any:
+        return array.get(order=_order(array))
+
+    def pack(self, array: Any) -> Any:
+        if array.flags.c_contiguous or array.flags.f_contiguous:
+            return array
+        return cupy.ascontiguousarray(array)
+
+    def fetch(self, array: Any, ready: Any) -> tuple[Any, Any]:
+        copy = cupy.empty(array.shape, array.dtype, _order(array))
+        stream = self.stream()
+        stream.wait_event(ready)
+        _copy(copy, array, stream)
+        done = self.mark()
+        if copy.device.id != array.device.id:
+            reads = self._fetches.setdefault(copy.device.id, _Reads())
+            reads.hold(done, array)
+            reads.trim(_MAX_UNFINISHED)
+        return copy, done
+
+    def stack(self, arrays: Sequence[Any], dtype: Any) -> Any:
+        if not all(each.flags.c_contiguous and each.dtype == dtype for each in arrays):
+            return cupy.stack(arrays).astype(dtype, copy=False)
+        batch = cupy.empty((len(arrays), *arrays[0].shape), dtype)
+        stream = self.stream()
+        for row, array in enumerate(arrays):
+            _copy(batch[row], array, stream)
+        return batch
+
+    def pinned(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        size = math.prod(shape)
+        if not size * dtype.itemsize:
+            return numpy.empty(shape, dtype)
+        block = cupy.cuda.alloc_pinned_memory(size * dtype.itemsize)
+        return numpy.frombuffer(block, dtype, size).reshape(shape)
+
+    def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
+        gpu = cupy.cuda.runtime.getDevice()
+        if gpu not in self._stagings:
+            self._stagings.setdefault(gpu, (cupy.cuda.Stream(non_blocking=True), _Reads()))
+        side, reads = self._stagings[gpu]
+        reads.trim(backlog)
+
+        # A freed block goes straight back to the stream that allocated it. So the consumer's
+        # stream allocates, and the copy waits for whatever that stream still does with the block.
+        copies: list[Any] = []
+        owner = self.stream()
+        try:
+            copies.extend(cupy.empty(each.shape, each.dtype, _order(each)) for each in arrays)
+        except BaseException:
+            copies.clear()  # the traceback would keep them
+            raise
+        side.wait_event(self.mark())
+        if ready is not None:
+            side.wait_event(ready)
+        done = cupy.cuda.Event(disable_timing=True)
+        try:
+            for copy, array in zip(copies, arrays, strict=True):
+                _copy(copy, array, side)
+        except BaseException:
+            side.synchronize()  # nobody else knows of these copies, so they end here
+            raise
+        done.record(side)
+        reads.hold(done, tuple(arrays))
+        return copies, done, owner
+
+    def stream(self) -> Any:
+        return cupy.cuda.get_current_stream()
+
+    def mark(self) -> Any:
+        event = cupy.cuda.Event(disable_timing=True)
+        event.record(self.stream())
+        return event
+
+    def wait(self, mark: Any, stream: Any = None) -> None:
+        (self.stream() if stream is None else stream).wait_event(mark)
+
+    def finish(self, mark: Any) -> None:
+        mark.synchronize()
+
+    def release(self, wait: bool = False) -> None:
+        if not self._fetches and not self._stagings:
+            return
+        here = cupy.cuda.runtime.getDevice() if wait else None
+        for gpu, reads in list(self._fetches.items()):
+            reads.trim(0 if gpu == here else math.inf)
+        for _, reads in list(self._stagings.values()):
+            reads.trim(math.inf)
+
+
+def _order(array: Any) -> str:
+    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+
+
+def _copy(target: Any, source: Any, stream: Any) -> None:
+    if not source.nbytes:
+        return
+    if isinstance(source, numpy.ndarray):
+        target.data.copy_from_host_async(source.ctypes.data, source.nbytes, stream)
+    else:
+        target.data.copy_from_device_async(source.data, source.nbytes, stream)
+
+
+shared = CudaMemory()

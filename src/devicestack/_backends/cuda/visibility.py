@@ -1,0 +1,60 @@
+"""Apply CUDA's rules for `CUDA_VISIBLE_DEVICES` to NVML's list of GPUs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from . import nvml
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+_ORDINAL = re.compile(r"\s*([+-]?[0-9]{1,18})")  # as strtol reads: "1gpu" is 1
+
+
+def count_without_cuda() -> int | None:
+    """How many GPUs CUDA would find if it started now. None where only CUDA can tell."""
+    found = nvml.inventory()
+    if found is None or not found.certain:
+        return None
+    return count_visible(os.environ.get(VARIABLE), found.uuids)
+
+
+def any_shown() -> bool:
+    found = nvml.inventory()
+    if found is None or not found.uuids:
+        return False
+    return count_visible(os.environ.get(VARIABLE), found.uuids) != 0
+
+
+def count_visible(setting: str | None, uuids: Sequence[str]) -> int | None:
+    """The first invalid entry ends the list, and a GPU named twice empties it."""
+    if setting is None:
+        return len(uuids)
+    if "MIG-" in setting:
+        return None
+    entries = setting.split(",")
+    by_uuid = entries[0].startswith("GPU-")
+    seen = set()
+    for entry in entries:
+        index = _by_uuid(entry, uuids) if by_uuid else _by_ordinal(entry, len(uuids))
+        if index is None:
+            # NVIDIA does not say what a list of both ordinals and UUIDs means.
+            mixed = _ORDINAL.match(entry) if by_uuid else entry.strip().startswith("GPU-")
+            return None if mixed else len(seen)
+        if index in seen:
+            return 0
+        seen.add(index)
+    return len(seen)
+
+
+def _by_ordinal(entry: str, count: int) -> int | None:
+    match = _ORDINAL.match(entry)
+    return int(match[1]) if match and 0 <= int(match[1]) < count else None
+
+
+def _by_uuid(entry: str, uuids: Sequence[str]) -> int | None:
+    if not entry.startswith("GPU-"):
+        return None
+    matches = [index for index, uuid in enumerate(uuids) if uuid.startswith(entry)]
+    return matches[0] if len(matches) == 1 else None

@@ -1,0 +1,1 @@
+"""Virtual GPUs: NumPy arrays that obey CuPy's rules about devices."""

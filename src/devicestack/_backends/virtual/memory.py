@@ -1,0 +1,58 @@
+"""Copies for virtual GPUs. Each ends before it returns, so there is nothing to order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+from . import namespace
+from .array import DTYPES, ndarray, place
+
+
+class VirtualMemory:
+    module: Any = namespace.module
+    array_type: type[Any] = ndarray
+
+    def holds(self, dtype: Any) -> bool:
+        return dtype.char in DTYPES
+
+    def upload(self, array: Any) -> Any:
+        return place(array.copy("A"))
+
+    def download(self, array: Any) -> Any:
+        return array.get(order="A")
+
+    def pack(self, array: Any) -> Any:
+        return array
+
+    def fetch(self, array: Any, ready: Any) -> tuple[Any, Any]:
+        return array.copy("A"), None
+
+    def stack(self, arrays: Sequence[Any], dtype: Any) -> Any:
+        return self.module.stack(arrays, dtype=dtype)
+
+    def pinned(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return numpy.empty(shape, dtype)
+
+    def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
+        return [self.module.array(each) for each in arrays], None, None
+
+    def stream(self) -> Any:
+        return None
+
+    def mark(self) -> Any:
+        return None
+
+    def wait(self, mark: Any, stream: Any = None) -> None:
+        pass
+
+    def finish(self, mark: Any) -> None:
+        pass
+
+    def release(self, wait: bool = False) -> None:
+        pass
+
+
+shared = VirtualMemory()

@@ -1,0 +1,1 @@
+"""Devices, scopes and resolution, over the decorators and loop hooks, over the stack."""

@@ -1,0 +1,1 @@
+"""Pure values and pure functions. Nothing here touches hardware."""

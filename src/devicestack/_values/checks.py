@@ -1,0 +1,45 @@
+"""Checks of arguments and of optional dependencies."""
+
+from __future__ import annotations
+
+from .errors import quote, type_name
+
+TYPE_CHECKING = False  # importing `typing` would double the package's import time
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def as_integer(value: Any) -> int | None:
+    """The value of a Python or NumPy integer. None for the rest, booleans and 0-d arrays too."""
+    if isinstance(value, int):
+        return None if isinstance(value, bool) else int(value)
+    if not hasattr(type(value), "__index__"):
+        return None
+    from numbers import Integral
+
+    return int(value) if isinstance(value, Integral) else None
+
+
+def check_integer(name: str, value: object, minimum: int) -> int:
+    number = as_integer(value)
+    if number is None:
+        raise TypeError(f"{name} must be an integer, not {type_name(value)} {quote(value)}")
+    if number < minimum:
+        raise ValueError(f"{name} must be {minimum} or more, not {number}")
+    return number
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {type_name(value)} {quote(value)}")
+
+
+def import_numpy() -> Any:
+    try:
+        import numpy
+    except ModuleNotFoundError as error:
+        if error.name != "numpy":
+            raise
+        message = "devicestack needs NumPy for arrays. Install it with `pip install numpy`."
+        raise ModuleNotFoundError(message, name="numpy") from None
+    return numpy

@@ -1,0 +1,184 @@
+"""The tree walker: tuples, named tuples, lists, mappings and dataclasses, nested in any way."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .errors import type_name
+
+MAX_DEPTH = 100
+_SEQUENCE, _MAPPING, _DATACLASS = "sequence", "mapping", "dataclass"
+_KINDS: dict[type, str | None] = {
+    **dict.fromkeys((int, float, bool, str, bytes, type(None))),
+    list: _SEQUENCE,
+    tuple: _SEQUENCE,
+    dict: _MAPPING,
+}
+
+
+class Branch:
+    """A container's place in a tree. The shape of a leaf is None."""
+
+    __slots__ = ("children", "keys", "kind", "node")
+
+    def __init__(self, node: Any, kind: str, keys: Sequence[Any], children: list[Shape]) -> None:
+        self.node = node
+        self.kind = kind
+        self.keys = keys
+        self.children = children
+
+    def step(self, key: Any) -> str:
+        """How Python code reaches the child under `key`."""
+        if self.kind == _DATACLASS:
+            return f".{key}"
+        if self.kind == _SEQUENCE and hasattr(self.node, "_fields"):
+            return f".{self.node._fields[key]}"
+        return f"[{key!r}]"
+
+
+Shape = Branch | None
+
+
+class ShapeMismatchError(Exception):
+    """Tree number `position` differs from the first one at `path`."""
+
+    def __init__(self, path: str, position: int, expected: object, found: object) -> None:
+        self.path = path
+        self.position = position
+        self.expected = _describe(expected)
+        self.found = _describe(found)
+
+
+def kind_of(node: object) -> str | None:
+    """The kind of container that `node` is, or None for a leaf."""
+    cls = type(node)
+    if cls in _KINDS:
+        return _KINDS[cls]
+    if isinstance(node, Mapping):
+        return _MAPPING
+    if isinstance(node, (list, tuple)):
+        return _SEQUENCE
+    return _DATACLASS if hasattr(cls, "__dataclass_fields__") else None
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Shape]:
+    """The leaves in order, and the shape that puts them back. `is_leaf` stops at a container."""
+    leaves: list[Any] = []
+    return leaves, _visit(tree, is_leaf, leaves, 0)
+
+
+def _visit(node: Any, is_leaf: Callable[[Any], bool] | None, out: list[Any], depth: int) -> Shape:
+    kind = kind_of(node)
+    if kind is None or (is_leaf is not None and is_leaf(node)):
+        out.append(node)
+        return None
+    if depth >= MAX_DEPTH:
+        raise ValueError(
+            f"This tree contains itself or has more than {MAX_DEPTH} levels"
+            f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
+        )
+    keys = _keys(node, kind)
+    values = [getattr(node, key) for key in keys] if kind == _DATACLASS else [node[k] for k in keys]
+    return Branch(node, kind, keys, [_visit(value, is_leaf, out, depth + 1) for value in values])
+
+
+def _keys(node: Any, kind: str) -> Sequence[Any]:
+    if kind == _SEQUENCE:
+        return range(len(node))
+    if kind == _MAPPING:
+        return list(node)
+    import dataclasses
+
+    return [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+
+
+def paths(shape: Shape, prefix: str = "") -> Iterator[str]:
+    """Each leaf's path, in the order of `flatten`."""
+    if shape is None:
+        yield prefix
+        return
+    for key, child in zip(shape.keys, shape.children, strict=True):
+        yield from paths(child, prefix + shape.step(key))
+
+
+def path_of(shape: Shape, position: int, prefix: str = "") -> str:
+    return next(path for at, path in enumerate(paths(shape, prefix)) if at == position)
+
+
+def columns(shape: Shape, trees: Sequence[Any], path: str = "") -> list[Sequence[Any]]:
+    """For each leaf of `shape`, that leaf from every one of `trees`."""
+    if shape is None:
+        return [trees]
+    keys, kind = shape.keys, shape.kind
+    expected = keys if kind == _SEQUENCE else set(keys)
+    for position, tree in enumerate(trees):
+        if kind_of(tree) != kind or (
+            len(tree) != len(keys) if kind == _SEQUENCE else set(_keys(tree, kind)) != expected
+        ):
+            raise ShapeMismatchError(path, position, shape.node, tree)
+    found = []
+    for key, child in zip(keys, shape.children, strict=True):
+        column = [getattr(t, key) for t in trees] if kind == _DATACLASS else [t[key] for t in trees]
+        found += [column] if child is None else columns(child, column, path + shape.step(key))
+    return found
+
+
+def _describe(node: Any) -> str:
+    kind = kind_of(node)
+    if kind is None:
+        return f"a {type_name(node)}"
+    detail = f"of length {len(node)}" if kind == _SEQUENCE else f"with keys {_keys(node, kind)}"
+    return f"a {type_name(node)} {detail}"
+
+
+def rebuild(shape: Shape, leaves: Sequence[Any]) -> Any:
+    """A new tree of the same types around `leaves`. The original is not touched."""
+    return leaves[0] if shape is None else _build(shape, iter(leaves))
+
+
+def _build(branch: Branch, leaves: Iterator[Any]) -> Any:
+    values = [next(leaves) if c is None else _build(c, leaves) for c in branch.children]
+    node = branch.node
+    cls = type(node)
+    if cls is list:
+        return values
+    if cls is tuple:
+        return tuple(values)
+    if cls is dict:
+        return dict(zip(branch.keys, values, strict=True))
+    try:
+        if branch.kind == _MAPPING:
+            return _like_mapping(node, dict(zip(branch.keys, values, strict=True)))
+        if isinstance(node, tuple):
+            return cls._make(values) if hasattr(cls, "_make") else cls(values)
+        # A copy keeps other attributes, and runs neither __init__ nor __post_init__ again.
+        new = copy.copy(node)
+        if branch.kind == _SEQUENCE:
+            new[:] = values
+        else:
+            for key, value in zip(branch.keys, values, strict=True):
+                object.__setattr__(new, key, value)
+        return new
+    except TypeError as error:
+        raise TypeError(
+            f"Cannot build a new {type_name(node)} from its items ({error})."
+            " Use a plain container, or give it a __to_device__(device) method."
+        ) from error
+
+
+def _like_mapping(node: Any, items: dict[Any, Any]) -> Any:
+    # The shallow copy of another mapping could share its storage with the original.
+    if isinstance(node, dict):
+        try:
+            new = copy.copy(node)
+            for key, value in items.items():
+                new[key] = value
+        except (TypeError, KeyError):  # read-only, or its __getattr__ looks up items
+            pass
+        else:
+            if getattr(node, "__dict__", None) is node:
+                new.__dict__ = new
+            return new
+    return type(node)(items)
