@@ -1,0 +1,1 @@
+"""Arrays that follow the device."""

@@ -1,0 +1,101 @@
+"""Run NumPy's or CuPy's functions on a given device, the creation functions above all."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from .. import _backends
+from .._core.binding import On
+from .._core.choice import current
+from .._core.device import Device, from_id
+from .._values.checks import import_numpy
+from .._values.location import HOST, locate
+from . import move
+from .transfer import to_device
+
+
+def find(device: Device, path: str) -> Any:
+    found = import_numpy() if device.id < 0 else _backends.active.memory().module
+    return functools.reduce(getattr, path.split("."), found) if path else found
+
+
+def run(device: Device, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if device.id < 0:
+        return find(device, path)(*args, **kwargs)
+    with On(device.id):
+        return find(device, path)(*args, **kwargs)
+
+
+def _like(target: Device | None, path: str, model: Any, args: Any, kwargs: Any) -> Any:
+    source = locate(model)
+    target = target or (current() if source is None else from_id(source))
+    ours = move.is_host_array(model) if source == HOST else move.is_gpu_array(model)
+    if source != target.id or not ours:
+        # The libraries want a model on their own device. Its contents do not matter.
+        if not (move.is_gpu_array(model) or move.is_host_array(model)):
+            model = import_numpy().asarray(model)
+        fortran = model.flags.f_contiguous and not model.flags.c_contiguous
+        dtype = kwargs.get("dtype") or move.native(model.dtype)
+        model = run(target, "empty", (model.shape, dtype, "F" if fortran else "C"), {})
+    return run(target, path, (model, *args), kwargs)
+
+
+def _convert(target: Device | None, path: str, data: Any, args: Any, kwargs: Any) -> Any:
+    target = target or current()
+    source = locate(data)
+    if source is None and target.id < 0 and _holds_gpu_array(data):
+        data = to_device(data, target)
+    elif source is not None and source != target.id:
+        if kwargs.get("copy") is False:
+            raise ValueError(
+                f"copy=False is impossible: the array is on {_backends.label(source)} and is"
+                f" wanted on {_backends.label(target.id)}. Leave copy unset."
+            )
+        if source == HOST:
+            data = import_numpy().asarray(data, args[0] if args else kwargs.get("dtype"))
+        if source == HOST or move.is_gpu_array(data):
+            data = to_device(data, target)
+            kwargs.pop("copy", None)
+            path = "asarray" if path == "array" and len(args) < 2 and not kwargs else path
+    return run(target, path, (data, *args), kwargs)
+
+
+def _holds_gpu_array(data: Any) -> bool:
+    while isinstance(data, (list, tuple)) and data:
+        data = data[0]
+    return locate(data) not in (None, HOST)
+
+
+def _from_dlpack(target: Device | None, path: str, data: Any, args: Any, kwargs: Any) -> Any:
+    source = locate(data)
+    if not move.is_gpu_array(data):
+        data = run(from_id(HOST if source is None else source), path, (data, *args), {})
+    target = target or current()
+    if source == target.id:
+        return to_device(data, target, copy=bool(kwargs.get("copy")))
+    return _convert(target, "asarray", data, (), kwargs)
+
+
+def _astype(target: Device | None, path: str, array: Any, args: Any, kwargs: Any) -> Any:
+    source = locate(array)
+    target = target or from_id(HOST if source is None else source)
+    array = to_device(array, target)
+    if target.id < 0:
+        return array.astype(*args, **kwargs)
+    with On(target.id):
+        return array.astype(*args, **kwargs)
+
+
+CREATING = frozenset(
+    ("arange", "empty", "eye", "full", "identity", "linspace", "ones", "zeros")
+) | frozenset(("fft.fftfreq", "fft.rfftfreq"))
+
+# These take `device=` too, but start from an array that may be on another device.
+FROM_ARRAY = {
+    **dict.fromkeys(("empty_like", "full_like", "ones_like", "zeros_like"), _like),
+    **dict.fromkeys(("array", "asarray", "asanyarray"), _convert),
+    **dict.fromkeys(("ascontiguousarray", "asfortranarray"), _convert),
+    "from_dlpack": _from_dlpack,
+    "astype": _astype,
+}

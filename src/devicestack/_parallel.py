@@ -1,0 +1,160 @@
+"""Work across several devices."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from . import _backends
+from ._arrays import move
+from ._arrays.transfer import to_device
+from ._core import carry
+from ._core.binding import On
+from ._core.device import Device
+from ._core.hardware import device_list
+from ._values import tree as trees
+from ._values.checks import as_integer, check_callable, import_numpy
+from ._values.errors import quote, type_name
+from ._values.location import HOST, locate
+
+T = TypeVar("T")
+
+
+def split_points(size: int, parts: int) -> list[slice]:
+    """As `numpy.array_split` cuts: the first parts are the longer ones."""
+    each, extra = divmod(size, parts)
+    ends = [part * each + min(part, extra) for part in range(parts + 1)]
+    return [slice(ends[part], ends[part + 1]) for part in range(parts)]
+
+
+def split_and_load(
+    array: Any, devices: Iterable[object], axis: int = 0, even_split: bool = True
+) -> list[Any]:
+    """Cut `array` along `axis`, and put one slice on each device.
+
+    An uneven split is a `ValueError`, or with `even_split=False` follows `numpy.array_split`.
+
+    >>> split_and_load(numpy.arange(4), ["cpu", "cpu"])
+    [array([0, 1]), array([2, 3])]
+    """
+    targets = device_list(devices)
+    if isinstance(array, (list, tuple)):
+        array = import_numpy().asarray(array)
+    if locate(array) is None or not hasattr(array, "shape"):
+        raise TypeError(f"array must be an array, not {type_name(array)} {quote(array)}")
+    if as_integer(axis) is None:
+        raise TypeError(f"axis must be an integer, not {type_name(axis)} {quote(axis)}")
+    dimensions = len(array.shape)
+    if not -dimensions <= axis < dimensions:
+        raise ValueError(f"axis={axis} is out of range for an array of shape {array.shape}")
+    size = array.shape[axis]
+    if even_split and size % len(targets):
+        raise ValueError(
+            f"Axis {axis} of length {size} does not split evenly over {len(targets)} devices."
+            f" Use a multiple of {len(targets)}, or pass even_split=False."
+        )
+    lead = (slice(None),) * (axis % dimensions)
+    parts = split_points(size, len(targets))
+    return [to_device(array[(*lead, p)], t) for p, t in zip(parts, targets, strict=True)]
+
+
+def map_devices(
+    fn: Callable[..., T], devices: Iterable[object], *per_device_args: Iterable[Any]
+) -> list[T]:
+    """Call `fn` once for each device, side by side, each call in its device's scope.
+
+    Call `i` gets item `i` of each further argument. Its GPU work follows what the caller had
+    queued, and has ended when the results come back, in order. Failures come as one
+    `ExceptionGroup`, after every call has ended.
+
+    >>> map_devices(lambda n: (n, get_device()), ["cpu"], [7])
+    [(7, <Device cpu>)]
+    """
+    check_callable("fn", fn)
+    targets = device_list(devices)
+    columns = [list(each) for each in per_device_args]
+    for position, column in enumerate(columns):
+        if len(column) != len(targets):
+            raise ValueError(
+                f"per_device_args[{position}] has {len(column)} items for {len(targets)} devices."
+                " Pass one item for each device."
+            )
+    for target in targets:
+        if target.id >= 0:
+            _backends.active.check(target.id)
+    carry.capture()
+    marks = _marks_of_queued_work(targets, columns)
+    calls = [
+        _Call(fn, target, [column[row] for column in columns], marks)
+        for row, target in enumerate(targets)
+    ]
+    started = []
+    try:
+        for call in calls:
+            call.start()
+            started.append(call)
+    finally:
+        for call in started:
+            call.join()
+    errors = [call.error for call in calls if call.error is not None]
+    if errors:
+        raise BaseExceptionGroup(f"{len(errors)} of {len(calls)} devices failed", errors)
+    return [call.result for call in calls]
+
+
+def _marks_of_queued_work(targets: list[Device], columns: list[list[Any]]) -> dict[int, Any]:
+    """The caller's streams are its own, so other threads need marks to follow them."""
+    marks: dict[int, Any] = {}
+    if _backends.active.peek() is None:  # a thread with no context has queued nothing
+        return marks
+    gpus = {target.id for target in targets}
+    gpus.update(leaf.device.id for leaf in _leaves(columns) if move.is_gpu_array(leaf))
+    for gpu in sorted(gpus - {HOST}):
+        with On(gpu):
+            marks[gpu] = _backends.active.memory().mark()
+    return marks
+
+
+def _leaves(value: Any) -> list[Any]:
+    try:
+        return trees.flatten(value)[0]
+    except ValueError:  # arguments may be anything, cycles included
+        return []
+
+
+class _Call(threading.Thread):
+    def __init__(
+        self, function: Callable[..., Any], device: Device, args: list[Any], marks: dict[int, Any]
+    ) -> None:
+        super().__init__(name=f"devicestack-map-{device}", daemon=True)
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._call = function, device, args, marks
+        self._caller = contextvars.copy_context()
+
+    def run(self) -> None:
+        try:
+            self.result = self._caller.run(self._work, *self._call)
+        except BaseException as error:
+            error.add_note(f"raised by map_devices on {_backends.label(self._call[1].id)}")
+            self.error = error
+
+    @staticmethod
+    def _work(
+        function: Callable[..., Any], device: Device, args: list[Any], marks: dict[int, Any]
+    ) -> Any:
+        backend = _backends.active
+        for gpu, mark in marks.items():
+            backend.switch(gpu)
+            backend.memory().wait(mark)
+        if device.id >= 0:
+            backend.switch(device.id)  # for good, so that leaving the scope does not visit GPU 0
+        with device:
+            carry.settle(backend.peek())
+            try:
+                return function(*args)
+            finally:
+                if device.id >= 0:
+                    backend.memory().finish(backend.memory().mark())
