@@ -1,0 +1,141 @@
+"""The default collation: stack arrays and numbers, and list the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import _backends
+from .._arrays import move
+from .._core.binding import On
+from .._values import tree as trees
+from .._values.checks import import_numpy
+from .._values.errors import DeviceMismatchError, type_name
+from .._values.location import HOST, locate
+
+# Gives an empty host array of a shape and dtype, or None to let NumPy allocate.
+Allocate = Callable[[tuple[int, ...], Any], Any]
+
+_NUMBERS = frozenset((bool, int, float, complex))
+
+
+class Field:
+    """One leaf of every sample in a batch, and what is needed to name it in an error."""
+
+    __slots__ = ("position", "samples", "shape", "values")
+
+    def __init__(
+        self, values: Sequence[Any], samples: Sequence[int], shape: trees.Shape, position: int
+    ) -> None:
+        self.values = values
+        self.samples = samples
+        self.shape = shape
+        self.position = position
+
+    def differs(self, row: int, first: str, other: str) -> str:
+        path = trees.path_of(self.shape, self.position, "item")
+        return _difference(path, self.samples, row, first, other)
+
+
+def _difference(path: str, samples: Sequence[int], row: int, first: str, other: str) -> str:
+    return (
+        f"Cannot collate {path}: sample {samples[0]} has {first}, but sample {samples[row]} has"
+        f" {other}. Make them alike in transform=, or pass collate=."
+    )
+
+
+def collate(
+    items: Sequence[Any], samples: Sequence[int], allocate: Allocate | None
+) -> tuple[list[Any], trees.Shape]:
+    """The batch as leaves, each an array or a list with one row for each item, and their shape."""
+    shape = None if trees.kind_of(items[0]) is None else trees.flatten(items[0])[1]
+    try:
+        columns = trees.columns(shape, items, "item")
+    except trees.ShapeMismatchError as found:
+        message = _difference(found.path, samples, found.position, found.expected, found.found)
+        raise ValueError(message) from None
+    fields = (Field(values, samples, shape, at) for at, values in enumerate(columns))
+    return [_stack(field, allocate) for field in fields], shape
+
+
+def _stack(field: Field, allocate: Allocate | None) -> Any:
+    values = field.values
+    types = set(map(type, values))
+    if types <= _NUMBERS:
+        return _numbers(field, types)
+    numpy = import_numpy()
+    if types == {numpy.ndarray}:
+        return _host_arrays(field, values, allocate)
+    places = [_place(value, numpy) for value in values]
+    for row, place in enumerate(places):
+        if place != places[0]:
+            both = place is not None and places[0] is not None
+            raise (DeviceMismatchError if both else ValueError)(
+                field.differs(row, _describe(values[0], places[0]), _describe(values[row], place))
+            )
+    if places[0] is None:
+        return list(values)
+    if places[0] != HOST:
+        return _gpu_arrays(field, places[0])
+    if any(hasattr(cls, "mask") and issubclass(cls, numpy.ndarray) for cls in types):
+        _dtype(field, values)
+        return numpy.ma.stack(values)
+    return _host_arrays(field, [numpy.asarray(value) for value in values], allocate)
+
+
+def _place(value: Any, numpy: Any) -> int | None:
+    """Where a value that can be stacked lives. None for one that is listed."""
+    if isinstance(value, (int, float, complex)):
+        return HOST
+    if isinstance(value, numpy.generic):
+        return HOST if value.dtype.kind in "biufcV" else None
+    return None if "sparse" in type(value).__module__ else locate(value)
+
+
+def _describe(value: object, place: int | None) -> str:
+    where = "" if place is None or place == HOST else f" on {_backends.label(place)}"
+    return f"a {type_name(value)}{where}"
+
+
+def _numbers(field: Field, types: set[type]) -> Any:
+    array = import_numpy().array(field.values)
+    if array.dtype.kind == "O" or (array.dtype.kind == "f" and float not in types):
+        # NumPy would round these, or keep them as objects. Only unsigned 64 bits might do.
+        if types <= {int, bool} and 0 <= min(field.values) <= max(field.values) < 2**64:
+            return import_numpy().array(field.values, "uint64")
+        return list(field.values)
+    return array
+
+
+def _dtype(field: Field, arrays: Sequence[Any]) -> Any:
+    """The batch's dtype, after checking that the shapes agree."""
+    first = arrays[0]
+    shape, dtype = first.shape, first.dtype
+    for row, array in enumerate(arrays):
+        if array.shape != shape:
+            raise ValueError(field.differs(row, f"shape {shape}", f"shape {array.shape}"))
+        if array.dtype != dtype:
+            if (array.dtype.kind in "biufc") != (dtype.kind in "biufc"):
+                raise ValueError(field.differs(row, f"dtype {first.dtype}", f"dtype {array.dtype}"))
+            dtype = import_numpy().promote_types(dtype, array.dtype)
+    return move.native(dtype)
+
+
+def _host_arrays(field: Field, arrays: Sequence[Any], allocate: Allocate | None) -> Any:
+    dtype = _dtype(field, arrays)
+    shape = (len(arrays), *arrays[0].shape)
+    batch = allocate(shape, dtype) if allocate else None
+    if batch is None:
+        batch = import_numpy().empty(shape, dtype)
+    for row, array in enumerate(arrays):
+        batch[row, ...] = array
+    return batch
+
+
+def _gpu_arrays(field: Field, gpu: int) -> Any:
+    for value in field.values:
+        if (reason := move.obstacle(value, gpu, gpu)) is not None:
+            path = trees.path_of(field.shape, field.position, "item")
+            raise TypeError(f"Cannot collate {path}: {reason}")
+    with On(gpu):
+        return _backends.active.memory().stack(field.values, _dtype(field, field.values))

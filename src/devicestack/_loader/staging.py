@@ -1,0 +1,70 @@
+"""Copy a batch to its GPUs ahead of use, and hand it to the consumer's stream."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .. import _backends
+from .._core.binding import On
+from .._values import tree as trees
+from .batches import Part
+
+# How many copies may be unfinished on one GPU. A host that ran further ahead of its GPU would
+# pile up pinned memory.
+BACKLOG = 6
+
+
+class _Copy(NamedTuple):
+    arrays: list[Any]
+    done: Any
+    stream: Any  # the one that allocated the arrays, and gets their memory back
+
+
+class Staged:
+    """One batch on its way. Use it on the consumer's thread, whose streams it follows."""
+
+    __slots__ = ("_backend", "_copies", "_parts")
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = parts
+        self._copies: dict[int, _Copy] = {}
+        self._backend = _backends.active
+
+    def start(self) -> None:
+        """Start each copy that has not started, or that was made for another stream."""
+        for at, part in enumerate(self._parts):
+            if not part.to_copy:
+                continue
+            memory = self._backend.memory()
+            with On(part.device.id):
+                earlier = self._copies.get(at)
+                if earlier is not None and earlier.stream == memory.stream():
+                    continue
+                if earlier is not None:
+                    memory.wait(earlier.done, earlier.stream)
+                    del self._copies[at], earlier
+                sources = [part.leaves[leaf] for leaf in part.to_copy]
+                self._copies[at] = _Copy(*memory.stage(sources, part.ready, BACKLOG))
+
+    def deliver(self) -> list[Any]:
+        """One tree for each device, safe on the streams that `start` last saw."""
+        results = []
+        for at, part in enumerate(self._parts):
+            leaves = part.leaves
+            if part.to_copy:
+                copy = self._copies[at]
+                with On(part.device.id):
+                    self._backend.memory().wait(copy.done)
+                leaves = leaves.copy()
+                for leaf, array in zip(part.to_copy, copy.arrays, strict=True):
+                    leaves[leaf] = array
+            results.append(trees.rebuild(part.shape, leaves))
+        self._copies.clear()
+        return results
+
+    def abandon(self) -> None:
+        """Let go of copies that nobody will read. Their memory must outlast the writes to it."""
+        while self._copies and self._backend is _backends.active and self._backend.count():
+            at, copy = self._copies.popitem()
+            with On(self._parts[at].device.id):
+                self._backend.memory().wait(copy.done, copy.stream)

@@ -1,0 +1,177 @@
+"""Errors, early ends, back-pressure and `async for`."""
+
+import asyncio
+import threading
+import traceback
+
+import pytest
+
+import devicestack as ds
+from devicestack import DeviceLoader
+from support import WAIT, need, python
+
+
+def threads():
+    return [each for each in threading.enumerate() if each.name.startswith("devicestack")]
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    yield
+    for thread in threads():
+        thread.join(WAIT)
+    assert not threads()
+
+
+def failing_at(index, error):
+    def load(item):
+        if item == index:
+            raise error
+        return item
+
+    return load
+
+
+@pytest.mark.parametrize("workers", [0, 4])
+@pytest.mark.parametrize("where", ["transform", "iterable"])
+@pytest.mark.parametrize("kind", [KeyError, SystemExit])
+def test_error_arrives_in_its_place_as_itself(workers, where, kind):
+    error, seen = kind("bad"), []
+    load = failing_at(3, error)
+    source = (map(load, range(9)), None) if where == "iterable" else (range(9), load)
+    with pytest.raises(kind) as caught:
+        seen.extend(DeviceLoader(source[0], transform=source[1], workers=workers))
+    assert (seen, caught.value) == ([0, 1, 2], error)
+    assert "load" in [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+    assert kind is SystemExit or "sample 3 " in error.__notes__[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stop_iteration_from_user_code_does_not_end_the_epoch_silently(workers):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(DeviceLoader(range(5), transform=failing_at(2, StopIteration()), workers=workers))
+
+
+@pytest.mark.parametrize("source", [range(100), set(range(100))])
+def test_window_is_bounded(source):
+    loaded, arrived = [], threading.Semaphore(0)
+
+    def load(item):
+        loaded.append(item)
+        arrived.release()
+
+    with DeviceLoader(source, transform=load, workers=2, prefetch=3) as loader:
+        running = iter(loader)
+        next(running)
+        assert all(arrived.acquire(timeout=WAIT) for _ in range(7))
+        assert not arrived.acquire(timeout=0.05)
+    assert sorted(loaded) == list(range(7))
+    assert list(running) == []
+
+
+def test_break_ends_the_threads():
+    loader = DeviceLoader(range(100))
+    for _ in loader:
+        running = threads()
+        break
+    assert len(running) == 2
+    assert len(list(loader)) == 100
+
+
+def test_timeout_names_the_batch_and_the_stuck_worker_ends_later():
+    release = threading.Event()
+    loader = DeviceLoader(range(9), transform=lambda n: release.wait(WAIT), timeout=0.01)
+    loader.set_epoch(5, start=2)
+    with pytest.raises(TimeoutError, match="batch 2 of epoch 5"):
+        list(loader)
+    assert {thread.daemon for thread in threads()} == {True}
+    release.set()
+
+
+def test_close_wakes_a_consumer_in_another_thread():
+    stuck, release = threading.Event(), threading.Event()
+    loader = DeviceLoader(range(9), transform=lambda n: (stuck.set(), release.wait(WAIT)))
+    with ds.ThreadPoolExecutor(1) as pool:
+        consumer = pool.submit(list, loader)
+        assert stuck.wait(WAIT)
+        loader.close()
+        assert consumer.result(WAIT) == []
+    release.set()
+
+
+@pytest.mark.parametrize(
+    "ending", ["raise KeyError", "os.kill(os.getpid(), signal.SIGINT); next(held)", "pass"]
+)
+def test_process_exits_without_close(ending):
+    script = f"""
+        import os, signal, threading, numpy, devicestack as ds
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def load(n):
+            if n == 2:
+                threading.Event().wait()
+            return numpy.ones(3)
+        held = iter(ds.DeviceLoader(range(99), transform=load, device=1))
+        try:
+            next(held), next(held)
+            {ending}
+        except (KeyError, KeyboardInterrupt):
+            pass
+        print("leaving")
+    """
+    assert python(script, gpus=2, timeout=WAIT) == "leaving"
+
+
+def test_ctrl_c_while_waiting():
+    script = """
+        import signal, threading, devicestack as ds
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def load(n):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            threading.Event().wait()
+        try:
+            list(ds.DeviceLoader([0], transform=load))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert python(script, timeout=WAIT) == "interrupted"
+
+
+def test_stats(gpus):
+    loader = DeviceLoader(range(8), batch_size=2, device=0)
+    list(loader), list(loader)
+    stats = loader.stats
+    assert stats.batches == 4
+    assert min(stats.loading, stats.copying) > 0 <= stats.waiting
+    assert repr(stats).startswith("4 batches: waiting")
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_async_for_lets_the_loop_run_and_survives_cancellation(gpus, backend):
+    anyio, release = need("anyio"), threading.Event()
+    need(backend)
+
+    def load(item):
+        assert release.wait(WAIT)
+        return item
+
+    async def main():
+        running = aiter(DeviceLoader(range(6), transform=load, batch_size=2, device=gpus[1]))
+        with anyio.move_on_after(0.01) as scope:
+            await anext(running)
+        assert scope.cancelled_caught
+        release.set()
+        return [(batch.device.id, ds.to_cpu(batch).tolist()) async for batch in running]
+
+    assert anyio.run(main, backend=backend) == [(gpus[1], [n, n + 1]) for n in (0, 2, 4)]
+
+
+def test_async_timeout():
+    release = threading.Event()
+
+    async def main():
+        async for _ in DeviceLoader([0], transform=lambda n: release.wait(WAIT), timeout=0.01):
+            pass
+
+    with pytest.raises(TimeoutError, match="batch 0"):
+        asyncio.run(main())
+    release.set()

@@ -1,0 +1,177 @@
+"""Each wait on the way to the GPU has a test here that fails without it."""
+
+import gc
+
+import numpy
+import pytest
+
+import devicestack as ds
+from devicestack import DeviceLoader
+from support import WAIT, in_thread, python
+
+WIDTH = 300
+
+
+@pytest.fixture
+def cupy(cupy_gpus):
+    return cupy_gpus.module
+
+
+def rows(count, first=1):
+    return numpy.repeat(numpy.arange(first, first + count), WIDTH).reshape(count, WIDTH)
+
+
+def values(batch):
+    return set(batch.get().ravel().tolist())
+
+
+def read_later(cupy, batch, stream):
+    """Queues a read of `batch`, as a kernel would."""
+    copy = cupy.empty(batch.nbytes + 8192, "u1")  # too large to take a batch's block
+    copy.data.copy_from_device_async(batch.data, batch.nbytes, stream)
+    return copy[: batch.nbytes].view(batch.dtype)
+
+
+def settled(loader):
+    """A pass whose workers finish all that they may before each `next`, so copies run ahead."""
+    running = iter(loader)
+    while True:
+        for job in running._window:
+            assert job.signal.acquire(timeout=WAIT)
+            job.signal.release()
+        try:
+            yield next(running)
+        except StopIteration:
+            return
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batch_is_ready_on_the_consumers_stream(cupy, workers):
+    with cupy.cuda.Stream(non_blocking=True):
+        loader = DeviceLoader(rows(12), batch_size=1, device=0, workers=workers)
+        assert [values(batch) for batch in loader] == [{n} for n in range(1, 13)]
+
+
+def test_dropped_batch_is_still_read_rightly(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        reads = []
+        for batch in settled(DeviceLoader(rows(30), batch_size=1, device=0)):
+            reads.append(read_later(cupy, batch, stream))
+            del batch
+        assert [values(read) for read in reads] == [{n} for n in range(1, 31)]
+
+
+def test_stream_may_change_between_batches(cupy):
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
+    running, reads = settled(DeviceLoader(rows(18), batch_size=1, device=0)), []
+    for number in range(18):
+        with streams[number % 3] as stream:
+            reads.append(read_later(cupy, next(running), stream))
+        for other in streams:  # takes any block that was given back to the wrong stream
+            if other is not stream:
+                with other:
+                    cupy.zeros(WIDTH, "i8")
+                    other.synchronize()
+    ds.gpu(0).synchronize()
+    assert [values(read) for read in reads] == [{n} for n in range(1, 19)]
+
+
+@pytest.mark.parametrize("ending", ["close", "another stream"])
+def test_copy_that_nobody_reads_does_not_land_in_reused_memory(cupy, ending):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        loader = DeviceLoader(rows(9), batch_size=1, device=0)
+        running = settled(loader)
+        kept = [next(running), next(running)]
+        if ending == "close":
+            loader.close()
+        else:
+            with cupy.cuda.Stream(non_blocking=True):
+                kept.append(next(running))
+        fresh = [cupy.zeros(WIDTH, "i8") for _ in range(6)]
+        stream.synchronize()
+        ds.gpu(0).synchronize()
+        assert [values(each) for each in fresh] == [{0}] * 6
+    loader.close()
+
+
+def test_stalled_copies_keep_their_pinned_memory(simulated):
+    """Nothing runs on simulated GPUs until something waits, so all of these copies are stalled."""
+    with simulated.module.cuda.Stream(non_blocking=True):
+        waits = simulated.machine.calls["eventSynchronize"]
+        batches = list(DeviceLoader(rows(3), batch_size=1, device=0, workers=1, prefetch=1))
+        batches += DeviceLoader(rows(3, first=4), batch_size=1, device=0)
+        assert simulated.machine.calls["eventSynchronize"] == waits
+        assert [values(batch) for batch in batches] == [{n} for n in range(1, 7)]
+
+
+def test_arrays_that_a_transform_makes_on_the_gpu(cupy):
+    with ds.device(0), cupy.cuda.Stream(non_blocking=True):
+        loader = DeviceLoader(rows(8, first=50), transform=ds.to_gpu, batch_size=2)
+        assert [values(batch) for batch in loader] == [{n, n + 1} for n in range(50, 58, 2)]
+
+
+def test_source_that_the_consumers_stream_is_still_writing(cupy):
+    with ds.device(0), cupy.cuda.Stream(non_blocking=True):
+        loader = DeviceLoader(ds.to_gpu(rows(4, first=70)), batch_size=2)
+        assert [values(batch) for batch in loader] == [{70, 71}, {72, 73}]
+
+
+def test_object_that_moves_itself(cupy):
+    class Box:
+        def __init__(self, array):
+            self.array = array
+
+        def __to_device__(self, device):
+            return Box(ds.to_device(self.array, device))
+
+    with cupy.cuda.Stream(non_blocking=True):
+        assert [values(box.array) for box in DeviceLoader([Box(rows(1, 90))], device=0)] == [{90}]
+
+
+def test_copies_run_ahead_from_pinned_memory_on_one_side_stream(simulated):
+    machine = simulated.machine
+    list(DeviceLoader(rows(1), device=1))
+    before = machine.calls.copy()
+    running = settled(DeviceLoader(list(rows(9)), batch_size=1, device=1))
+    next(running), next(running)
+    made = machine.calls - before
+    assert (made["memcpyAsync"], made["streamCreate"], made["streamSynchronize"]) == (4, 0, 0)
+
+
+def test_pinned_memory_and_pool_stay_flat(simulated):
+    pool, sizes = simulated.module.get_default_memory_pool(), []
+    for count in (50, 500):
+        for _ in DeviceLoader(rows(count), batch_size=1, device=0):
+            pass
+        sizes.append(simulated.machine.pinned_bytes() + pool.total_bytes())
+    assert sizes[1] - sizes[0] <= 12 * 4096
+
+
+def test_out_of_memory_arrives_in_its_place_and_the_next_pass_works(simulated):
+    cupy, pool = simulated.module, simulated.module.get_default_memory_pool()
+    loader = DeviceLoader([numpy.full(1 << 18, n) for n in range(5)], device=3)
+    gc.collect()
+    with ds.device(3):
+        pool.free_all_blocks()
+        simulated.machine.memory_per_gpu = pool.total_bytes() + (5 << 20)
+    hoard = []
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        hoard.extend(settled(loader))
+    assert [values(each) for each in hoard] == [{0}, {1}]
+    hoard.clear()
+    assert [values(batch) for batch in loader] == [{n} for n in range(5)]
+
+
+def test_consumer_on_a_plain_thread(cupy_gpus):
+    loader = DeviceLoader(rows(4), batch_size=2, device=cupy_gpus[1])
+    assert [values(each) for each in in_thread(list, loader)] == [{1, 2}, {3, 4}]
+
+
+def test_no_context_on_gpu_0_from_a_helper_thread():
+    script = """
+        import numpy, devicestack as ds
+        from support import in_thread
+        ds.set_default_device(1)
+        print(len(in_thread(list, ds.DeviceLoader(numpy.ones((8, 2)), batch_size=2))), machine.contexts)
+    """
+    assert python(script, gpus=2) == "4 {1}"
