@@ -110,7 +110,9 @@ def resolve_devices(
     [<Device cpu>]
     """
     if devices is not None and num_gpus is not None:
-        raise ValueError(f"Pass devices or num_gpus, not both: got {quote(devices)} and {num_gpus}.")
+        raise ValueError(
+            f"Pass devices or num_gpus, not both: got {quote(devices)} and {num_gpus}."
+        )
     if num_gpus is not None:
         if count := check_integer("num_gpus", num_gpus, 0):
             _backends.active.check(count - 1)

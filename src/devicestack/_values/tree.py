@@ -118,7 +118,7 @@ def columns(shape: Shape, trees: Sequence[Any], path: str = "") -> list[Sequence
             len(tree) != len(keys) if kind == _SEQUENCE else set(_keys(tree, kind)) != expected
         ):
             raise ShapeMismatchError(path, position, shape.node, tree)
-    found = []
+    found: list[Sequence[Any]] = []
     for key, child in zip(keys, shape.children, strict=True):
         column = [getattr(t, key) for t in trees] if kind == _DATACLASS else [t[key] for t in trees]
         found += [column] if child is None else columns(child, column, path + shape.step(key))

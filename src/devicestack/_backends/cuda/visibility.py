@@ -35,7 +35,7 @@ def count_visible(setting: str | None, uuids: Sequence[str]) -> int | None:
         return None
     entries = setting.split(",")
     by_uuid = entries[0].startswith("GPU-")
-    seen = set()
+    seen: set[int] = set()
     for entry in entries:
         index = _by_uuid(entry, uuids) if by_uuid else _by_ordinal(entry, len(uuids))
         if index is None:

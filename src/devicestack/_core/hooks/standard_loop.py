@@ -120,7 +120,7 @@ class _Queue:
         return len(self._ready)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._ready)
+        yield from self._ready
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ready, name)

@@ -1,0 +1,110 @@
+"""What `import devicestack` costs and exposes, and how its layers depend on each other."""
+
+import ast
+import importlib.util
+
+import pytest
+
+import devicestack as ds
+from support import ROOT, python
+
+SOURCE = ROOT / "src" / "devicestack"
+LAYERS = [
+    ["_values"],
+    ["_backends"],
+    ["_core.default", "_core.stack"],
+    ["_core"],
+    ["_arrays", "_threads"],
+    ["_loader", "_parallel"],
+    ["_edges", "testing", "dask", "__main__", "__init__"],
+]
+
+
+def layer(module):
+    names = [(level, name) for level, names in enumerate(LAYERS) for name in names]
+    return next(level for level, name in names if f"{module}.".startswith(f"{name}."))
+
+
+def imports(path):
+    """Every module that the file imports at run time."""
+    package = ".".join(path.relative_to(SOURCE.parent).parts[:-1])
+    pending = [ast.parse(path.read_text())]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING":
+            pending += node.orelse
+        else:
+            pending += ast.iter_child_nodes(node)
+
+
+def test_imports_point_down_the_layers():
+    upward, cupy_users = set(), set()
+    for path in SOURCE.rglob("*.py"):
+        module = ".".join(path.relative_to(SOURCE).with_suffix("").parts)
+        for name in imports(path):
+            top, _, rest = name.partition(".")
+            if top.startswith("cupy"):
+                cupy_users.add(module.rpartition(".")[0])
+            if (
+                top == "devicestack"
+                and rest not in ("", "__version__")
+                and layer(rest) > layer(module)
+            ):
+                upward.add((module, rest))
+    assert upward == {("_core.device", "_arrays.namespace.for_device")}  # dev.xp
+    assert cupy_users == {"_backends.cuda"}
+
+
+def test_all_is_what_the_package_offers():
+    public = {name for name in dir(ds) if not name.startswith("_")}
+    assert public == {*ds.__all__, "testing"}
+    assert all(getattr(ds, name) is not None for name in public)
+    with pytest.raises(AttributeError):
+        ds.no_such_name  # noqa: B018
+
+
+def test_import_and_cpu_scopes_load_nothing_heavy():
+    script = """
+        import sys
+        import devicestack as ds
+        with ds.device("cpu"):
+            ds.get_device(), ds.as_device("cuda:1")
+        print({"numpy", "cupy", "asyncio", "dataclasses", "ctypes"} & set(sys.modules))
+    """
+    assert python(script) == "set()"
+
+
+def test_parsing_pickling_and_cpu_work_never_start_cuda():
+    script = """
+        import pickle, cupy, numpy, devicestack as ds
+        scope = ds.device("cuda")
+        pickle.loads(pickle.dumps([ds.as_device("cuda:1"), ds.DeviceSpec.parse("/gpu:2")]))
+        with ds.device("cpu"), ds.device(None), ds.ThreadPoolExecutor(1) as pool:
+            pool.submit(ds.bind(ds.xp.zeros), 1).result()
+            list(ds.DeviceLoader(ds.to_cpu(numpy.ones(4)), batch_size=2))
+            ds.map_devices(ds.get_device, ["cpu"])
+        print(machine.initialised)
+    """
+    assert python(script, gpus=2) == "False"
+
+
+def test_without_numpy_and_cupy():
+    script = """
+        from devicestack import *
+        import devicestack as ds, pytest
+        with device("auto") as chosen:
+            print(chosen, num_gpus(), try_gpu(), try_all_gpus(), list(DeviceLoader("ab".split())))
+        with pytest.raises(DeviceUnavailableError, match="CuPy is not installed"), device(0):
+            pass
+        with pytest.raises(ImportError, match="pip install numpy"):
+            xp.zeros(1)
+        with ds.testing.virtual_gpus(2), device(1):
+            print(current_gpu(), to_cpu(3))
+    """
+    expected = "cpu 0 cpu [<Device cpu>] ['ab']\ncuda:1 3"
+    assert python(script, without=["numpy", "cupy"]) == expected

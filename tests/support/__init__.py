@@ -1,0 +1,25 @@
+"""What the tests share."""
+
+from .concurrency import WAIT, in_thread, runner
+from .gpus import Gpus, cupy_gpus, need, need_simulator, simulate, why_no_simulator
+from .processes import ROOT, SETTINGS, SIMULATE, environment, python
+
+machine = None  # the simulated machine, once `simulate` has run
+
+__all__ = [
+    "ROOT",
+    "SETTINGS",
+    "SIMULATE",
+    "WAIT",
+    "Gpus",
+    "cupy_gpus",
+    "environment",
+    "in_thread",
+    "machine",
+    "need",
+    "need_simulator",
+    "python",
+    "runner",
+    "simulate",
+    "why_no_simulator",
+]

@@ -1,0 +1,39 @@
+"""Threads and loops for tests."""
+
+import asyncio
+import contextvars
+import threading
+
+from .gpus import need
+
+WAIT = 30  # seconds after which a barrier or an event counts as hung
+
+
+def in_thread(function, *args):
+    """Run it on a new plain thread, in an empty context, and give its result."""
+    outcome = []
+
+    def work():
+        try:
+            outcome.append((contextvars.Context().run(function, *args), None))
+        except BaseException as error:
+            outcome.append((None, error))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    result, error = outcome.pop()
+    if error is not None:
+        raise error
+    return result
+
+
+def runner(kind):
+    factory = need("uvloop").new_event_loop if kind == "uvloop" else asyncio.new_event_loop
+
+    def run(coroutine, debug=None):
+        with asyncio.Runner(loop_factory=factory, debug=debug) as active:
+            return active.run(coroutine)
+
+    run.kind, run.new_loop = kind, factory
+    return run

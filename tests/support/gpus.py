@@ -1,0 +1,91 @@
+"""Simulated GPUs, and one view of virtual, simulated and real ones."""
+
+import importlib
+import importlib.util
+import os
+import shutil
+import sys
+
+import devicestack as ds
+import support
+from devicestack import _backends
+
+
+def skip_or_fail(reason, name):
+    """CI names what it has installed in TESTS_REQUIRE, so that a skip cannot hide a gap."""
+    import pytest
+
+    if name in os.environ.get("TESTS_REQUIRE", "").split():
+        pytest.fail(f"{reason}, but TESTS_REQUIRE names {name}")
+    pytest.skip(reason)
+
+
+def need(module):
+    if importlib.util.find_spec(module) is None:
+        skip_or_fail(f"{module} is not installed", module)
+    return importlib.import_module(module)
+
+
+def why_no_simulator():
+    if importlib.util.find_spec("cupy") is None:
+        return "the CuPy wheel is not installed"
+    if sys.platform != "linux" or shutil.which("cc") is None:
+        return "simulated GPUs need Linux and a C compiler"
+    return None
+
+
+def need_simulator():
+    if (reason := why_no_simulator()) is not None:
+        skip_or_fail(reason, "simgpu")
+
+
+def simulate(gpus=4, hide_nvml=True):
+    import simgpu
+
+    if hide_nvml:  # it would count this machine's real GPUs
+        from devicestack._backends.cuda import nvml
+
+        nvml.LIBRARY = "no-such-library"
+    support.machine = simgpu.install(gpus)
+    return support.machine
+
+
+class Gpus:
+    """`gpus[i]` is GPU `i`, wrapped round so that a test also runs on a single GPU."""
+
+    def __init__(self, kind):
+        self.kind = kind
+        self.count = ds.num_gpus()
+        self.module = _backends.active.memory().module
+        self.machine = support.machine if kind == "simulated" else None
+
+    def __getitem__(self, index):
+        return index % self.count
+
+    def need(self, count):
+        if self.count < count:
+            skip_or_fail(f"needs {count} GPUs", "")
+
+    def landed(self):
+        """Where the plain module allocates, which no part of a scope can fake."""
+        return self.module.empty(1).device.id
+
+    def both(self):
+        return ds.get_device().id, self.landed()
+
+    def set_raw(self, gpu):
+        if self.kind == "virtual":
+            ds.gpu(gpu).create_context().use()
+        else:
+            self.module.cuda.runtime.setDevice(gpu)
+
+
+def cupy_gpus(kind):
+    gpus = Gpus(kind)
+    gpus.set_raw(0)
+    yield gpus
+    if gpus.machine is not None:
+        gpus.machine.memory_per_gpu = 8 << 30
+        gpus.machine.drain()
+    _backends.active.memory().release()
+    gpus.set_raw(0)
