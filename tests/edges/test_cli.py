@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from devicestack._edges.cli import main
+from support import python
+
+RUN = """
+    import runpy, sys
+    sys.argv[1:] = {}
+    try:
+        runpy.run_module("devicestack", run_name="__main__")
+    except SystemExit as end:
+        print("status", end.code)
+"""
+
+
+def test_every_device_is_checked(gpus, capsys, monkeypatch):
+    for name, value in {"LOCAL_RANK": "1", "RANK": "5", "WORLD_SIZE": "8"}.items():
+        monkeypatch.setenv(name, value)
+    assert main(["--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    names = {"cpu", *(f"cuda:{gpu}" for gpu in range(gpus.count))}
+    assert {each["device"] for each in report["devices"]} == names
+    assert {each["landed"] for each in report["checks"]} == names
+    assert report["launcher"] == {"name": "torchrun", "local_rank": 1, "rank": 5, "size": 8}
+    assert (report["virtual"], report["not_checked"]) == (gpus.kind == "virtual", [])
+    assert gpus.kind == "virtual" or report["versions"]["CuPy"] == gpus.module.__version__
+    assert gpus.kind == "virtual" or "CUDA" in report["versions"]["driver"]
+
+
+def test_wrong_placement_exits_1(capsys, monkeypatch):
+    monkeypatch.setenv("DEVICESTACK_HOOKS", "0")
+    assert main(["--virtual", "4"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arguments", [[], ["--virtual", "2"]])
+def test_without_numpy_and_cupy(arguments):
+    printed = python(RUN.format(arguments), without=["numpy", "cupy"])
+    assert printed.endswith("checks passed.\nstatus 0")
+    assert "Not checked: real arrays, because NumPy is not installed" in printed
+    assert ("cuda:1 (virtual)" if arguments else "CuPy is not installed") in printed
+
+
+def test_bad_input_exits_2(capsys, monkeypatch):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--virtual", "-1"])
+    monkeypatch.setenv("LOCAL_RANK", "x")
+    assert main(["--virtual", "1"]) == 2
+    assert "LOCAL_RANK='x'" in capsys.readouterr().err

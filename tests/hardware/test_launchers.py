@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import devicestack as ds
+from devicestack._values.launcher import LAUNCHERS
+from support import environment, need, need_simulator
+from support.gpus import skip_or_fail
+
+RANK = """
+import json, pathlib, sys, support
+machine = support.simulate(4)
+import devicestack as ds
+ds.set_default_device(ds.local_device())
+batches = list(ds.DeviceLoader(range(10), batch_size=2, shuffle=True, seed=0, shard="auto"))
+items = [item for batch in batches for item in batch.get().tolist()]
+gpus = {batch.device.id for batch in batches} | machine.contexts
+pathlib.Path(sys.argv[1], f"{ds.get_device().id}.json").write_text(json.dumps([list(gpus), items]))
+"""
+
+
+def shard():
+    return list(ds.DeviceLoader(range(6), shard="auto"))
+
+
+@pytest.mark.parametrize(("visible", "share", "id"), [(1, 0, 0), (4, 0, 3), (0, 0, -1), (2, 1, 1)])
+def test_local_rank_3(monkeypatch, visible, share, id):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    with ds.testing.virtual_gpus(visible):
+        assert ds.local_device(share=share).id == id
+
+
+def test_more_ranks_than_gpus(monkeypatch):
+    monkeypatch.setenv("SLURM_LOCALID", "3")
+    with (
+        ds.testing.virtual_gpus(2),
+        pytest.raises(ds.DeviceUnavailableError, match="SLURM_LOCALID=3"),
+    ):
+        ds.local_device()
+
+
+def test_innermost_launcher_wins(virtual, monkeypatch):
+    assert (ds.local_device().id, shard()) == (0, list(range(6)))
+    names = [
+        ("SLURM_LOCALID", "SLURM_PROCID", "SLURM_NTASKS"),
+        ("MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE"),
+        ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("LOCAL_RANK", "RANK", "WORLD_SIZE"),
+    ]
+    for number, variables in enumerate(names):
+        for name, value in zip(variables, (3 - number, number, 6), strict=True):
+            monkeypatch.setenv(name, str(value))
+        assert (ds.local_device().id, shard()) == (3 - number, [number])
+
+
+def test_slurm_step_and_batch_script(monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "6"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.warns(RuntimeWarning, match="srun"):
+        assert shard() == [0]
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert shard() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS, ids=lambda each: each.name)
+@pytest.mark.parametrize("text", ["", "one", "-1", "1.0"])
+def test_malformed_variable_is_named(monkeypatch, launcher, text):
+    monkeypatch.setenv(launcher.local_rank, text)
+    with pytest.raises(ds.InvalidDeviceError, match=launcher.local_rank):
+        ds.local_device()
+    monkeypatch.setenv(launcher.rank, "2")
+    with pytest.raises(ds.InvalidDeviceError, match=f"did not set {launcher.size}"):
+        shard()
+    for size in (text, "2"):
+        monkeypatch.setenv(launcher.size, size)
+        with pytest.raises(ds.InvalidDeviceError, match=f"{launcher.size}="):
+            shard()
+
+
+def torchrun():
+    need("torch")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    loopback = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", *loopback]
+
+
+def mpirun():
+    program = os.environ.get("MPIRUN") or shutil.which("mpirun")
+    if not program:
+        skip_or_fail("Open MPI's mpirun is not installed", "mpirun")
+    options = ["--oversubscribe", "--bind-to", "none", "--host", "localhost:4"]
+    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    return [program, "-n", "4", *options, *as_root, sys.executable]
+
+
+@pytest.mark.parametrize("launcher", [torchrun, mpirun])
+def test_real_launcher(launcher, tmp_path):
+    need_simulator()
+    (tmp_path / "rank.py").write_text(RANK)
+    command = [*launcher(), tmp_path / "rank.py", tmp_path]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stdout + done.stderr
+    ranks = [json.loads((tmp_path / f"{gpu}.json").read_text()) for gpu in range(4)]
+    assert [gpus for gpus, _ in ranks] == [[0], [1], [2], [3]]
+    assert sorted(item for _, items in ranks for item in items) == list(range(10))
