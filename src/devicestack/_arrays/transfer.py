@@ -13,7 +13,7 @@ from .._core.choice import as_device
 from .._core.device import Device, DummyDevice
 from .._values import tree as trees
 from .._values.errors import InvalidDeviceError, quote, type_name
-from .._values.location import HOST, is_numpy_scalar, locate
+from .._values.location import HOST, array_types, is_numpy_scalar, locate
 from . import move
 
 
@@ -88,7 +88,7 @@ def _plan(
     """Each leaf that must move, and from where. None stands for its own `__to_device__`."""
     plan: list[tuple[int, int | None]] = []
     for position, leaf in enumerate(leaves):
-        if moves_itself(leaf):
+        if type(leaf) not in array_types and moves_itself(leaf):
             plan.append((position, None))
             continue
         source = locate(leaf)

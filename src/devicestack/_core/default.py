@@ -14,12 +14,13 @@ VARIABLE = "DEVICESTACK_DEVICE"
 
 
 class ProcessDefault:
-    __slots__ = ("_lock", "gpu", "id", "unread")
+    __slots__ = ("_lock", "gpu", "id", "unread", "unset")
 
     def __init__(self) -> None:
         self.id: int | None = None  # -1 is the CPU, None no choice
         self.gpu: int | None = None  # `id` where that is a GPU
         self.unread = True  # the environment is read at the first need, not at import
+        self.unset = False  # known to be no choice
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -29,7 +30,7 @@ class ProcessDefault:
         with self._lock:
             self.id = id
             self.gpu = id if id is not None and id >= 0 else None
-            self.unread = False
+            self.unread, self.unset = False, id is None
 
     def read_environment(self) -> None:
         if not self.unread:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _backends
 from .._arrays import move
@@ -13,12 +14,13 @@ from .._core.device import Device
 from .._parallel import split_points
 from .._values import tree as trees
 from .._values.checks import import_numpy
-from .._values.location import HOST, is_numpy_scalar, locate
+from .._values.location import HOST, host_types, is_numpy_scalar, locate
 from . import sample
 from .collate import collate
 
 
-class Part(NamedTuple):
+@dataclass(slots=True)
+class Part:
     """What one device gets of a batch."""
 
     device: Device
@@ -81,18 +83,24 @@ class Maker:
         source, transform = self._source, self._transform
         if items is not None and transform is None:
             return items
-        loaded = []
+        # Looping over `cursor.sample` tells `sample_rng`, and the note below, where we are.
         try:
-            for row, cursor.sample in enumerate(samples):
-                if stopped:
-                    raise StoppedError
-                item = source[cursor.sample] if items is None else items[row]
-                loaded.append(item if transform is None else transform(item))
+            if items is not None and transform is not None:
+                pairs = zip(samples, items, strict=True)
+                loaded = [transform(item) for cursor.sample, item in pairs if not stopped]
+            elif transform is not None:
+                loaded = [
+                    transform(source[cursor.sample]) for cursor.sample in samples if not stopped
+                ]
+            else:
+                loaded = [source[cursor.sample] for cursor.sample in samples if not stopped]
         except BaseException as error:
             error.add_note(
                 f"DeviceLoader was loading sample {cursor.sample} of epoch {cursor.epoch}"
             )
             raise
+        if stopped:
+            raise StoppedError
         return loaded
 
     def _assemble(self, samples: Sequence[int], items: list[Any]) -> list[Part]:
@@ -173,6 +181,8 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
     to_copy = []
     ready = None
     for at, leaf in enumerate(leaves):
+        if target == HOST and type(leaf) in host_types:
+            continue
         if moves_itself(leaf):
             leaves[at] = _settled(to_device(leaf, device), target)
             continue

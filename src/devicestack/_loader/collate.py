@@ -17,6 +17,7 @@ from .._values.location import HOST, locate
 Allocate = Callable[[tuple[int, ...], Any], Any]
 
 _NUMBERS = frozenset((bool, int, float, complex))
+_INTEGERS = frozenset((int,))
 
 
 class Field:
@@ -48,7 +49,9 @@ def collate(
     items: Sequence[Any], samples: Sequence[int], allocate: Allocate | None
 ) -> tuple[list[Any], trees.Shape]:
     """The batch as leaves, each an array or a list with one row for each item, and their shape."""
-    shape = None if trees.kind_of(items[0]) is None else trees.flatten(items[0])[1]
+    if trees.kind_of(items[0]) is None:
+        return [_stack(Field(items, samples, None, 0), allocate)], None
+    shape = trees.flatten(items[0])[1]
     try:
         columns = trees.columns(shape, items, "item")
     except trees.ShapeMismatchError as found:
@@ -98,6 +101,11 @@ def _describe(value: object, place: int | None) -> str:
 
 
 def _numbers(field: Field, types: set[type]) -> Any:
+    if types == _INTEGERS:
+        try:  # twice as fast as letting NumPy find the dtype
+            return import_numpy().fromiter(field.values, "int64", len(field.values))
+        except OverflowError:
+            pass
     array = import_numpy().array(field.values)
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and float not in types):
         # NumPy would round these, or keep them as objects. Only unsigned 64 bits might do.

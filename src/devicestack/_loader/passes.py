@@ -15,6 +15,7 @@ from .._core import carry
 from .._core.binding import On
 from .._core.stack import variable, wanted
 from .._core.steps import Carried
+from .._values.tree import rebuild
 from . import waiting
 from .production import Production
 from .staging import Staged
@@ -183,7 +184,7 @@ class Pass:
 
     def _stage_and_deliver(self, job: Job) -> list[Any]:
         if not self._loader._gpus:
-            return Staged(job.result).deliver()
+            return [rebuild(part.shape, part.leaves) for part in job.result]
         began = perf_counter()
         staged = self._staged
         try:

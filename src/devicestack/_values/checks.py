@@ -8,6 +8,8 @@ TYPE_CHECKING = False  # importing `typing` would double the package's import ti
 if TYPE_CHECKING:
     from typing import Any
 
+_numpy: Any = None
+
 
 def as_integer(value: Any) -> int | None:
     """The value of a Python or NumPy integer. None for the rest, booleans and 0-d arrays too."""
@@ -35,6 +37,9 @@ def check_callable(name: str, value: object) -> None:
 
 
 def import_numpy() -> Any:
+    global _numpy
+    if _numpy is not None:
+        return _numpy
     try:
         import numpy
     except ModuleNotFoundError as error:
@@ -42,4 +47,5 @@ def import_numpy() -> Any:
             raise
         message = "devicestack needs NumPy for arrays. Install it with `pip install numpy`."
         raise ModuleNotFoundError(message, name="numpy") from None
+    _numpy = numpy
     return numpy

@@ -15,6 +15,8 @@ HOST = -1
 
 # Exact types whose instances are always host arrays. `numpy.ndarray` joins when first seen.
 host_types: set[type] = set()
+# Those, and `cupy.ndarray`.
+array_types: set[type] = set()
 
 _NEVER_ARRAYS = frozenset((type(None), bool, int, float, complex, str, bytes, list, tuple, dict))
 _DLPACK_HOST = (1, 3, 11)  # plain, pinned by CUDA, pinned by ROCm
@@ -30,12 +32,18 @@ def locate(value: Any) -> int | None:
     cls = type(value)
     if cls in host_types:
         return HOST
+    if cls in array_types:
+        return int(value.device.id)
     if cls in _NEVER_ARRAYS or isinstance(value, type):
         return None
     numpy = sys.modules.get("numpy")
     if cls is getattr(numpy, "ndarray", None):
         host_types.add(cls)
+        array_types.add(cls)
         return HOST
+    if cls is getattr(sys.modules.get("cupy"), "ndarray", None):
+        array_types.add(cls)
+        return int(value.device.id)
     if is_numpy_scalar(value):
         return HOST
     library = str(cls.__module__)

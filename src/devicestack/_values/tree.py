@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from _collections_abc import Mapping  # `collections.abc` would import all of `collections`
 
 from .errors import type_name
+from .location import array_types
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
+    from typing import Any
 
 MAX_DEPTH = 100
 _SEQUENCE, _MAPPING, _DATACLASS = "sequence", "mapping", "dataclass"
@@ -56,6 +60,8 @@ def kind_of(node: object) -> str | None:
     cls = type(node)
     if cls in _KINDS:
         return _KINDS[cls]
+    if cls in array_types:
+        return None
     if isinstance(node, Mapping):
         return _MAPPING
     if isinstance(node, (list, tuple)):
@@ -154,7 +160,7 @@ def _build(branch: Branch, leaves: Iterator[Any]) -> Any:
         if isinstance(node, tuple):
             return cls._make(values) if hasattr(cls, "_make") else cls(values)
         # A copy keeps other attributes, and runs neither __init__ nor __post_init__ again.
-        new = copy.copy(node)
+        new = _copy(node)
         if branch.kind == _SEQUENCE:
             new[:] = values
         else:
@@ -168,11 +174,17 @@ def _build(branch: Branch, leaves: Iterator[Any]) -> Any:
         ) from error
 
 
+def _copy(node: Any) -> Any:
+    import copy
+
+    return copy.copy(node)
+
+
 def _like_mapping(node: Any, items: dict[Any, Any]) -> Any:
     # The shallow copy of another mapping could share its storage with the original.
     if isinstance(node, dict):
         try:
-            new = copy.copy(node)
+            new = _copy(node)
             for key, value in items.items():
                 new[key] = value
         except (TypeError, KeyError):  # read-only, or its __getattr__ looks up items

@@ -61,7 +61,7 @@ def install(loop: Any) -> Hook | None:
     from . import other_loops, standard_loop
 
     kind = standard_loop.StandardHook if standard_loop.fits(loop) else other_loops.WrappingHook
-    if not hasattr(loop, "__dict__"):
+    if not type(loop).__dictoffset__:  # reading `loop.__dict__` would slow all its attributes
         warnings.warn(
             f"A {type_name(loop)} cannot be hooked, so `with device(...)` will not hold across"
             " await. Use @device(...) as a decorator on the coroutine instead.",

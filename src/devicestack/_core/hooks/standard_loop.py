@@ -8,10 +8,13 @@ private to asyncio, so `fits` admits only the versions that the tests run on.
 from __future__ import annotations
 
 import asyncio
+import itertools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
+from ... import _backends
+from ..._values.errors import DeviceUnavailableError
+from ..default import process
 from ..stack import EMPTY, variable
 from .asyncio import LoopHook
 
@@ -32,7 +35,7 @@ def fits(loop: Any) -> bool:
 class StandardHook(LoopHook):
     def __init__(self, loop: Any) -> None:
         super().__init__(loop)
-        loop._ready = _Queue(loop._ready, _Turn(self))
+        loop._ready = _Queue(self, loop._ready)
 
         # If the loop stops right after the step that hooked it, no later step puts the thread
         # back. `run_forever` makes this call on its way out.
@@ -52,75 +55,71 @@ class StandardHook(LoopHook):
 
 
 class _Turn:
-    """Stands in for the handle that the loop is about to run."""
+    """What the loop gets in place of each handle. Running it runs the next real one."""
 
-    __slots__ = ("_cancelled", "_handle", "_hook")
+    __slots__ = ("_cancelled", "_hook", "_loop", "_pop", "_shown")
 
-    _cancelled: bool
-    _handle: Any
-
-    def __init__(self, hook: StandardHook) -> None:
+    def __init__(self, hook: StandardHook, ready: Any) -> None:
         self._hook = hook
-        self._handle = None
+        self._loop = hook.loop
+        self._pop = ready.popleft
         self._cancelled = False
+        self._shown: Any = None
 
     def _run(self) -> None:
-        hook, handle = self._hook, self._handle
+        # This runs for every step, so it spells out `Hook.before` and `Hook.after`.
+        handle = self._pop()
+        if self._loop._debug:
+            self._shown = handle
+        if handle._cancelled:
+            return
+        hook = self._hook
         if hook.running is not None:
             hook.nested(handle._callback, handle._context, handle._run)
             return
         if hook.backend is not None:  # left by the step that installed the hook
             hook.after()
         hook.running = handle._callback
-        hook.before(handle._context.get(variable, EMPTY))
+        gpu = handle._context.get(variable, EMPTY).gpu
+        if gpu is not None or (gpu := process.gpu) is not None:
+            backend = _backends.active
+            try:
+                hook.home = backend.switch(gpu)
+                hook.backend = backend
+            except DeviceUnavailableError:
+                pass
         try:
             handle._run()
         finally:
-            hook.running = self._handle = None
+            hook.running = None
             if hook.backend is not None:
-                hook.after()
+                hook.backend.restore(process.gpu or 0 if hook.home is None else hook.home)
+                hook.backend = None
 
+    # In debug mode the loop names the handle in its logs.
 
-class _DebugTurn(_Turn):
-    """In debug mode the loop also prints the handle, after it has run."""
+    @property
+    def _callback(self) -> Any:
+        return getattr(self._shown, "_callback", None)
 
-    __slots__ = ("_shown",)
-
-    def __init__(self, hook: StandardHook, handle: Any) -> None:
-        super().__init__(hook)
-        self._handle = self._shown = handle
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._shown, name)
+    @property
+    def _source_traceback(self) -> Any:
+        return getattr(self._shown, "_source_traceback", None)
 
     def __repr__(self) -> str:
         return repr(self._shown)
 
 
 class _Queue:
-    """Shares the loop's own deque, so a callback that another thread adds meanwhile is kept."""
+    """Shares the loop's own deque, so a callback that another thread adds meanwhile is kept.
 
-    def __init__(self, ready: Any, turn: _Turn) -> None:
-        self._ready = ready
-        self._turn = turn
-        self._loop = turn._hook.loop
-        self.append = ready.append
+    Its methods are slots that hold C functions, which saves three Python calls for each step.
+    """
 
-    def popleft(self) -> Any:
-        handle = self._ready.popleft()
-        if handle._cancelled:
-            return handle
-        turn = self._turn
-        if self._loop._debug:
-            return _DebugTurn(turn._hook, handle)
-        turn._handle = handle
-        return turn
+    _SHARED = ("__iter__", "__len__", "append", "appendleft", "clear", "extend", "remove")
+    __slots__ = (*_SHARED, "popleft")
 
-    def __len__(self) -> int:
-        return len(self._ready)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._ready
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ready, name)
+    def __init__(self, hook: StandardHook, ready: Any) -> None:
+        for name in self._SHARED:
+            setattr(self, name, getattr(ready, name))
+        self.popleft = itertools.repeat(_Turn(hook, ready)).__next__

@@ -1,0 +1,164 @@
+"""Long runs through real CuPy on simulated GPUs. Exits 1 on a wrong placement or on growth."""
+
+import asyncio
+import gc
+import random
+import sys
+import threading
+import time
+import tracemalloc
+
+import numpy
+
+import devicestack as ds
+import support
+
+from .harness import optional, size
+
+ROUNDS = 10
+SLACK = 2000  # Python memory blocks; one leaked for each operation would be far more
+failures = []
+
+
+def verdict(title, **facts):
+    """Each fact is a value and its limit."""
+    print(f"\n{title}")
+    for name, (value, limit) in facts.items():
+        print(f"  {name.replace('_', ' '):36}{value:>12,.6g}  (limit {limit:,})", flush=True)
+        failures.extend([name] * (value > limit))
+
+
+def blocks():
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def in_rounds(one_round):
+    """The wrong placements, and the growth in memory after the first two rounds."""
+    wrong, sizes = 0, []
+    for _ in range(ROUNDS):
+        wrong += one_round()
+        sizes.append(blocks())
+    return {"wrong_placements": (wrong, 0), "growth_in_blocks": (sizes[-1] - sizes[1], SLACK)}
+
+
+def threads(cupy):
+    count, turns = 64, size(7813)
+    scopes = [ds.device(gpu) for gpu in range(4)]
+
+    def work(number):
+        wrong = 0
+        for turn in range(turns):
+            outer, inner = (number + turn) % 4, (number + turn // 4) % 4
+            with scopes[outer]:
+                with scopes[inner]:
+                    wrong += not ds.get_device().id == cupy.empty(0).device.id == inner
+                wrong += not ds.get_device().id == cupy.empty(0).device.id == outer
+        return wrong
+
+    def one_round():
+        with ds.ThreadPoolExecutor(count) as pool:
+            return sum(pool.map(work, range(count)))
+
+    verdict(f"{count} threads, {count * turns * 2 * ROUNDS:,} entries", **in_rounds(one_round))
+
+
+def tasks(cupy, module):
+    count, switches = size(10_000), 10
+
+    async def work(number):
+        wrong, gpu = 0, number % 5 - 1
+        with ds.device(gpu):
+            for _ in range(switches):
+                await asyncio.sleep(0)
+                wrong += (ds.get_device().id, cupy.empty(0).device.id) != (gpu, max(gpu, 0))
+        return wrong
+
+    async def main():
+        return sum(await asyncio.gather(*map(work, range(count))))
+
+    with asyncio.Runner(loop_factory=module.new_event_loop) as runner:
+        title = f"{module.__name__}: {count:,} tasks, {count * switches * ROUNDS:,} switches"
+        verdict(title, **in_rounds(lambda: runner.run(main())))
+
+
+def passes(cupy, machine):
+    chance, broken = random.Random(0), [None]
+    pool = cupy.get_default_memory_pool()
+
+    def load(number):
+        if number == broken[0]:
+            raise KeyError(number)
+        return numpy.full(256, number)
+
+    loader = ds.DeviceLoader(range(64), transform=load, batch_size=4, device=1, workers=3)
+
+    def one_round():
+        wrong = 0
+        for _ in range(size(100, 5)):
+            broken[0], stop = chance.randrange(128), chance.randrange(32)
+            try:
+                for number, batch in enumerate(loader):
+                    wrong += batch.device.id != 1 or batch.get()[0, 0] != 4 * number
+                    if number == stop:
+                        break
+            except KeyError:
+                pass
+        with ds.device(1):
+            held.append((machine.calls["streamCreate"], machine.pinned_bytes(), pool.total_bytes()))
+        return wrong
+
+    held = []
+    facts = in_rounds(one_round)
+    streams, pinned, pooled = (last - early for last, early in zip(held[-1], held[1], strict=True))
+    batch_bytes = 4 * 256 * 8
+    verdict(
+        f"{size(100, 5) * ROUNDS:,} loader passes with breaks and errors",
+        **facts,
+        threads_left=(threading.active_count() - 1, 0),
+        new_streams=(streams, 0),
+        growth_in_pinned_batches=(pinned / batch_bytes, 6),
+        growth_in_pooled_batches=(pooled / batch_bytes, 3),
+    )
+
+
+def scaling():
+    def one_pass(length, traced):
+        loader = ds.DeviceLoader(range(length), batch_size=32, shuffle=True)
+        if traced:
+            tracemalloc.start()
+        began = time.perf_counter()
+        assert sum(map(len, loader)) == length
+        seconds, peak = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak - 8 * length if traced else seconds
+
+    small = size(200_000, 2000)
+    one_pass(small, False)
+    ratio = min(one_pass(10 * small, False) for _ in "abc") / min(
+        one_pass(small, False) for _ in "abc"
+    )
+    growth = one_pass(10 * small, True) - one_pass(small, True)
+    verdict(
+        f"A shuffled pass over {10 * small:,} items against {small:,}",
+        time_ratio=(ratio, size(15, 1000)),
+        extra_bytes_beyond_the_index=(growth, 100_000),
+    )
+
+
+def main():
+    if (reason := support.why_no_simulator()) is not None:
+        sys.exit(f"The soaks cannot run: {reason}")
+    machine = support.simulate()
+    import cupy
+
+    threads(cupy)
+    for module in filter(None, (asyncio, optional("uvloop"))):
+        tasks(cupy, module)
+    passes(cupy, machine)
+    scaling()
+    sys.exit(f"FAILED: {failures}" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
