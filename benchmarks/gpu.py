@@ -80,9 +80,8 @@ def throughput(cupy, torch, images, workers):
     times = race(contestants, 5)
     report(f"A pass of {BATCHES} batches, {workers} workers", times, "ms", speed=True)
     for name, found in times.items():
-        print(
-            f"  {name:40}{images.stock.nbytes * BATCHES / statistics.median(found) / 1e9:10.1f} GB/s"
-        )
+        rate = images.stock.nbytes * BATCHES / statistics.median(found) / 1e9
+        print(f"  {name:40}{rate:10.1f} GB/s")
 
 
 def overlap(cupy, images):

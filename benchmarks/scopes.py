@@ -76,7 +76,10 @@ def main():
     names = {
         **globals(),
         **{name: getattr(ds, name) for name in ("device", "get_device", "get_device_from_array")},
-        **{"torch": torch, "jax": jax, "host": numpy.zeros(1), "cpu": ds.cpu()},
+        "torch": torch,
+        "jax": jax,
+        "host": numpy.zeros(1),
+        "cpu": ds.cpu(),
         "jax_cpu": jax and jax.devices("cpu")[0],
     }
 

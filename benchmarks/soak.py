@@ -25,7 +25,8 @@ def verdict(title, **facts):
     print(f"\n{title}")
     for name, (value, limit) in facts.items():
         print(f"  {name.replace('_', ' '):36}{value:>12,.6g}  (limit {limit:,})", flush=True)
-        failures.extend([name] * (value > limit))
+        if value > limit:
+            failures.append(name)
 
 
 def blocks():

@@ -21,6 +21,11 @@ def leak(scope):
     return running
 
 
+def close_with_warning(leaked):
+    with pytest.warns(ds.ScopeWarning, match="async def"):
+        leaked.close()
+
+
 def test_out_of_order_exit_removes_only_its_own_entry(gpus):
     leaked = leak(ds.device(gpus[1]))
     with ds.device(gpus[2]):
@@ -58,15 +63,13 @@ def test_foreign_exit_leaves_this_contexts_entry_of_the_same_scope(gpus, spellin
     leaked = in_thread(leak, scope)
     with ds.device(gpus[2]), scope:
         before = gpus.both()
-        with pytest.warns(ds.ScopeWarning, match="async def"):
-            leaked.close()
+        close_with_warning(leaked)
         assert (gpus.both(), len(ds.device_stack())) == (before, 2)
 
 
 def test_foreign_exit_on_the_entering_thread_restores_cuda(gpus):
     leaked = contextvars.Context().run(leak, ds.device(gpus[1]))
-    with pytest.warns(ds.ScopeWarning, match="async def"):
-        contextvars.Context().run(leaked.close)
+    contextvars.Context().run(close_with_warning, leaked)
     assert gpus.both() == (-1, 0)
 
 
@@ -74,8 +77,7 @@ def test_foreign_exit_on_the_entering_thread_restores_cuda(gpus):
 def test_exit_in_a_context_that_only_inherited_the_scope(virtual, id):
     def work():
         leaked, child = leak(ds.device(id)), contextvars.copy_context()
-        with pytest.warns(ds.ScopeWarning):
-            child.run(leaked.close)
+        child.run(close_with_warning, leaked)
         return child.run(ds.device_stack)
 
     assert in_thread(work) == (ds.as_device(id),)

@@ -1,6 +1,8 @@
 import copy
 import enum
+import gc
 import pickle
+import pickletools
 import tracemalloc
 from types import SimpleNamespace
 
@@ -133,8 +135,6 @@ STORED = [
 
 @pytest.mark.parametrize(("stored", "value"), STORED)
 def test_pickles_use_public_names(stored, value):
-    import pickletools
-
     assert pickle.loads(stored) == value
     assert pickletools.optimize(pickle.dumps(value, 0)) == stored
 
@@ -211,6 +211,7 @@ def test_cache_of_spellings_is_bounded():
     try:
         for index in range(20_000):
             ds.as_device(f"cuda:{index}")
+        gc.collect()
         assert tracemalloc.get_traced_memory()[0] < 500_000
     finally:
         tracemalloc.stop()

@@ -26,7 +26,7 @@ CLUSTER = """
                 together.wait(60)
                 return children.placement()
             workers = list(client.nthreads())
-            jobs = [[client.submit(look, "barrier", workers=[w], pure=False) for _ in "ab"] for w in workers]
+            jobs = [client.map(look, ["barrier"] * 2, workers=[w], pure=False) for w in workers]
             return dict(zip(workers, map(set, client.gather(jobs))))
 """
 
@@ -82,9 +82,7 @@ def test_without_a_gpu_it_says_so_once():
             shown = threading.Event()
             warnings.showwarning = lambda text, *rest: "DevicePlugin" in str(text) and shown.set()
             client.register_plugin(DevicePlugin())
-            devices = [client.submit(ds.get_device, workers=[w], pure=False) for w in client.nthreads()]
-            print(client.gather(devices), shown.wait(60), len(client.get_events("warn")))
+            devices = client.map(ds.get_device, [None] * 4, pure=False)
+            print(set(client.gather(devices)), shown.wait(60), len(client.get_events("warn")))
     """
-    assert (
-        python(CLUSTER + script, CUDA_VISIBLE_DEVICES="") == "[<Device cpu>, <Device cpu>] True 1"
-    )
+    assert python(CLUSTER + script, CUDA_VISIBLE_DEVICES="") == "{<Device cpu>} True 1"

@@ -20,7 +20,7 @@ def nvml_folder(tmp_path_factory):
 
 @pytest.fixture
 def with_nvml(nvml_folder):
-    """Like `support.python`, on a machine whose NVML lists `listed` GPUs and whose CUDA has `gpus`."""
+    """Like `support.python`, where NVML lists `listed` GPUs and CUDA has `gpus`."""
 
     def run(script, listed=8, gpus=8, **variables):
         path = os.pathsep.join(filter(None, [str(nvml_folder), os.environ.get("LD_LIBRARY_PATH")]))

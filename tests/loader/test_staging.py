@@ -172,6 +172,7 @@ def test_no_context_on_gpu_0_from_a_helper_thread():
         import numpy, devicestack as ds
         from support import in_thread
         ds.set_default_device(1)
-        print(len(in_thread(list, ds.DeviceLoader(numpy.ones((8, 2)), batch_size=2))), machine.contexts)
+        loader = ds.DeviceLoader(numpy.ones((8, 2)), batch_size=2)
+        print(len(in_thread(list, loader)), machine.contexts)
     """
     assert python(script, gpus=2) == "4 {1}"

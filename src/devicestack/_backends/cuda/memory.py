@@ -63,10 +63,11 @@ class CudaMemory:
         # CuPy copies pageable memory aside, but reads pinned memory after it has returned, when
         # the caller may have overwritten it.
         pinned = cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type == _PINNED
-        if array.ndim:
+        if array.ndim and array.dtype.kind != "V":
             return cupy.asarray(array, blocking=pinned)
-        # A 0-d array would go through a fill kernel, which has to be compiled first.
-        return cupy.asarray(array.reshape(1), blocking=pinned).reshape(())
+        # As plain bytes: `asarray` needs a kernel for a 0-d array, and in CuPy 13 refuses records.
+        raw = cupy.asarray(array.ravel("A").view("u1"), blocking=pinned)
+        return cupy.ndarray(array.shape, array.dtype, raw.data, order=_order(array))
 
     def download(self, array: Any) -> Any:
         return array.get(order=_order(array))

@@ -26,24 +26,22 @@ class LoopHook(Hook):
         self.running: object = None  # the callback or eager coroutine that the hook is running
 
     def moved(self, backend: Backend, previous: int | None, new_home: int | None) -> None:
+        alone = self.running is None and self.backend is None
         super().moved(backend, previous, new_home)
         task = asyncio.current_task(self.loop)
-        if task is not None and not self.covers(task):
-            self._watch(task, backend, previous)
-
-    def covers(self, task: asyncio.Task[Any]) -> bool:
-        """Whether the thread will be put back when this task's step ends."""
-        running = self.running
-        return getattr(running, "__self__", None) is task or running is task.get_coro()
-
-    def _watch(self, task: asyncio.Task[Any], backend: Backend, previous: int | None) -> None:
-        """Catch the end of a step that began outside the hook."""
-        if self.running is None:
+        if task is None or self.covers(task):
+            return
+        if alone:
             suspension.when_suspended(task, self.after)
         else:  # `Task(eager_start=True)`, in the middle of a step that must get its GPU back
             inner = Hook()
             inner.moved(backend, previous, None)
             suspension.when_suspended(task, inner.after)
+
+    def covers(self, task: asyncio.Task[Any]) -> bool:
+        """Whether the thread will be put back when this task's step ends."""
+        running = self.running
+        return getattr(running, "__self__", None) is task or running is task.get_coro()
 
     def nested(self, running: object, context: Any, function: Any, /, *args: Any, **kw: Any) -> Any:
         """Run a step inside another: an eager task's first, or one of a re-entered loop."""

@@ -1,0 +1,80 @@
+"""The manual's code runs, its links lead somewhere, and its reference is complete."""
+
+import doctest
+import importlib.util
+import re
+import subprocess
+import sys
+
+import numpy
+import pytest
+
+import devicestack as ds
+from support import ROOT, environment, need, need_simulator, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=lambda p: p.name)
+def test_code_on_the_page_runs(page, tmp_path):
+    code = code_of(page)
+    if "distributed" in code and importlib.util.find_spec("distributed") is None:
+        need("distributed")
+    if "def test_" in code:
+        (tmp_path / "test_page.py").write_text(code)
+        arguments = ["-p", "devicestack._edges.pytest_plugin", "--virtual-gpus=4", str(tmp_path)]
+        script = f"import pytest; print(pytest.main({arguments}).name)"
+        assert python(script, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1).endswith("OK")
+    elif "import cupy" in code:
+        assert python(code + "print('end')", gpus=4).endswith("end")
+    else:
+        script = f"import devicestack\nwith devicestack.testing.virtual_gpus(4): exec({code!r})"
+        assert python(script + "\nprint('end')").endswith("end")
+
+
+def test_docstring_examples():
+    runner, names = doctest.DocTestRunner(), {name: getattr(ds, name) for name in ds.__all__}
+    names.update(numpy=numpy, virtual_gpus=ds.testing.virtual_gpus)
+    for name, value in names.items():
+        if getattr(type(value), "__module__", "") == "builtins" and value is not numpy:
+            for test in doctest.DocTestFinder().find(value, name, module=False, globs=names):
+                runner.run(test)
+    assert (runner.failures, runner.tries > 10) == (0, True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_reference_covers_every_public_name():
+    listed = set(re.findall(r"^\| `(\w+)", (ROOT / "docs" / "api.md").read_text(), re.M))
+    assert listed >= {*ds.__all__, *ds.testing.__all__, "DevicePlugin"}
+
+
+def test_benchmarks_and_soaks_still_run():
+    need_simulator()
+    names = ["scopes", "loops", "arrays", "loader", "correctness", "soak"]
+    command = [sys.executable, "-m", "benchmarks", "--quick", *names]
+    done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(re.findall(r"^\| [^|]+ \| right \|", done.stdout, re.M)) == 5
+
+
+def test_gpu_benchmarks_run_as_far_as_they_need_no_kernel():
+    script = f"""
+        import sys; sys.path.insert(0, {str(ROOT)!r})
+        import cupy
+        from benchmarks import gpu
+        gpu.scopes(cupy, None), gpu.transfers(cupy), gpu.throughput(cupy, None, gpu.Images(), 2)
+    """
+    assert python(script, gpus=1, BENCHMARK_QUICK=1).endswith("GB/s")

@@ -1,0 +1,101 @@
+"""The programs in docs/examples."""
+
+import asyncio
+import collections
+import json
+import runpy
+import socket
+import threading
+
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import devicestack as ds
+from support import ROOT, WAIT, need, python
+
+EXAMPLES = ROOT / "docs" / "examples"
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_500_concurrent_requests_allocate_where_they_asked(simulated, loop):
+    uvicorn, *_ = need("uvicorn"), need("fastapi"), need(loop)
+
+    app = runpy.run_path(str(EXAMPLES / "service.py"))["app"]
+    server = uvicorn.Server(uvicorn.Config(app, loop=loop, ws="none", log_level="warning"))
+
+    async def get(address, path):
+        reader, writer = await asyncio.open_connection(*address)
+        await connected.wait()  # all 500 are open before the first asks
+        writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+        reply = await reader.read()
+        writer.close()
+        return json.loads(reply.partition(b"\r\n\r\n")[2])
+
+    async def ask(address):
+        paths = (["/async", "/sync", "/offloaded"] * 167)[:500]
+        return await asyncio.gather(*(get(address, path) for path in paths))
+
+    resource = need("resource")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    connected = asyncio.Barrier(500)
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        address = listener.getsockname()
+        thread = threading.Thread(target=server.run, args=([listener.dup()],))
+        thread.start()
+        try:
+            replies = asyncio.run(ask(address))
+        finally:
+            server.should_exit = True
+            thread.join(WAIT)
+    counts = collections.Counter((reply["asked"], reply["landed"]) for reply in replies)
+    assert counts == {(f"cuda:{gpu}", f"cuda:{gpu}"): 125 for gpu in range(4)}
+
+
+def test_synchronous_dependency_warns_and_frees_its_thread(simulated):
+    fastapi, httpx = need("fastapi"), need("httpx")
+    app = fastapi.FastAPI()
+
+    def dependency():
+        with ds.device(2):
+            yield
+
+    @app.get("/wrong", dependencies=[fastapi.Depends(dependency)])
+    async def wrong():
+        return simulated.both()
+
+    @app.get("/later")
+    def later():
+        return simulated.both()
+
+    async def main():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return [(await client.get(f"http://127.0.0.1/{p}")).json() for p in ("wrong", "later")]
+
+    with pytest.warns(ds.ScopeWarning, match="async def"):
+        assert asyncio.run(main()) == [[-1, 0], [-1, 0]]
+
+
+def test_framework_learns_and_devices_agree(computing_gpus):
+    train = runpy.run_path(str(EXAMPLES / "framework.py"))["train"]
+    on_cpu = train([ds.cpu()])
+    assert on_cpu[-1] < on_cpu[0] / 5
+    assert_allclose(train([computing_gpus[n] for n in range(4)]), on_cpu, rtol=1e-9)
+
+
+def test_resumed_training_equals_an_unbroken_run(computing_gpus):
+    need("tqdm").tqdm.monitor_interval = 0
+    example = runpy.run_path(str(EXAMPLES / "train.py"))
+    train, start = example["train"], example["start"]
+    with ds.device(0):
+        runs = train(start(), 1), train(train(start(), 1, stop_at=(0, 3)), 1)
+    unbroken, resumed = (ds.to_cpu(each["weight"]) for each in runs)
+    assert unbroken.mean() > 0
+    assert_array_equal(resumed, unbroken)
+
+
+@pytest.mark.parametrize(("name", "words"), [("framework", "loss fell"), ("train", "on waiting")])
+def test_example_runs_as_a_program(name, words):
+    need("tqdm")
+    script = f"import runpy; runpy.run_path({str(EXAMPLES / name)!r} + '.py', run_name='__main__')"
+    assert words in python(script, CUDA_VISIBLE_DEVICES="")
