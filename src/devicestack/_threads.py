@@ -6,6 +6,7 @@ import concurrent.futures
 import contextvars
 import functools
 import threading
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
@@ -45,6 +46,12 @@ class _Bound:
         self._run = Carried(top)
         self._new_steps = functools.partial(Carried, top, may_await=True)
         self._resumable = wrap_resumable(function, self._new_steps)
+        if self._resumable is not None:  # from these, `inspect` tells what kind of function it is
+            for name in ("__name__", "__code__", "__defaults__", "__kwdefaults__"):
+                setattr(self, name, getattr(self._resumable, name))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._resumable is not None:

@@ -1,4 +1,5 @@
 import contextvars
+import pickle
 
 import numpy
 import pytest
@@ -16,7 +17,7 @@ def where(array):
 
 
 def test_function_chooses_when_it_is_called(gpus):
-    zeros = xp.zeros
+    zeros = pickle.loads(pickle.dumps(xp.zeros))
     with ds.device(gpus[1]):
         assert where(zeros(2)) == gpus[1]
         assert isinstance(zeros(2), xp.ndarray)

@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import inspect
 import pickle
 import sys
 import threading
@@ -48,6 +49,7 @@ def test_bind_covers_generators_and_coroutines(gpus):
         bound = ds.bind(generator), ds.bind(coroutine), ds.bind(lambda: coroutine())
     seen = [next(bound[0]()), asyncio.run(bound[1]()), asyncio.run(bound[2]())]
     assert seen == [(gpus[1], gpus[1])] * 3
+    assert inspect.isgeneratorfunction(bound[0]) and inspect.iscoroutinefunction(bound[1])
     assert gpus.both() == (-1, 0)
 
 

@@ -58,6 +58,12 @@ def test_innermost_launcher_wins(virtual, monkeypatch):
         assert (ds.local_device().id, shard()) == (3 - number, [number])
 
 
+def test_size_without_a_rank_is_not_taken_for_one_process(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ds.InvalidDeviceError, match="did not set RANK"):
+        shard()
+
+
 def test_slurm_step_and_batch_script(monkeypatch):
     for name, value in {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "6"}.items():
         monkeypatch.setenv(name, value)

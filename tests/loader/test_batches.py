@@ -134,6 +134,11 @@ def test_devices_get_one_slice_each(gpus, batched):
     assert_array_equal(numpy.concatenate([ds.to_cpu(x) for s in steps for x, _ in s]), TABLE[:5])
 
 
+def test_tree_among_plain_values_is_not_listed():
+    with pytest.raises(ValueError, match="sample 0 has a NoneType, but sample 1 has a dict"):
+        list(DeviceLoader([None, {"x": TABLE}], batch_size=2))
+
+
 def test_devices_need_equal_rows():
     with pytest.raises(ValueError, match=r"batch\[0\] has 10, batch\[1\] has 2"):
         list(DeviceLoader([(TABLE, TABLE[0])], devices=["cpu", "cpu"]))

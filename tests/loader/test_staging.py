@@ -66,12 +66,16 @@ def test_stream_may_change_between_batches(cupy):
     running, reads = settled(DeviceLoader(rows(18), batch_size=1, device=0)), []
     for number in range(18):
         with streams[number % 3] as stream:
-            reads.append(read_later(cupy, next(running), stream))
+            batch = next(running)
+            stream.synchronize()  # the copy has ended, and the read has not begun
+            reads.append(read_later(cupy, batch, stream))
+            del batch
         for other in streams:  # takes any block that was given back to the wrong stream
             if other is not stream:
                 with other:
-                    cupy.zeros(WIDTH, "i8")
+                    litter = [cupy.zeros(WIDTH, "i8") for _ in range(8)]
                     other.synchronize()
+                    del litter
     ds.gpu(0).synchronize()
     assert [values(read) for read in reads] == [{n} for n in range(1, 19)]
 
@@ -112,8 +116,8 @@ def test_arrays_that_a_transform_makes_on_the_gpu(cupy):
 
 def test_source_that_the_consumers_stream_is_still_writing(cupy):
     with ds.device(0), cupy.cuda.Stream(non_blocking=True):
-        loader = DeviceLoader(ds.to_gpu(rows(4, first=70)), batch_size=2)
-        assert [values(batch) for batch in loader] == [{70, 71}, {72, 73}]
+        loader = DeviceLoader(ds.to_gpu(rows(3, first=70)), transform=values)
+        assert list(loader) == [{70}, {71}, {72}]
 
 
 def test_object_that_moves_itself(cupy):
@@ -125,7 +129,10 @@ def test_object_that_moves_itself(cupy):
             return Box(ds.to_device(self.array, device))
 
     with cupy.cuda.Stream(non_blocking=True):
-        assert [values(box.array) for box in DeviceLoader([Box(rows(1, 90))], device=0)] == [{90}]
+        (alone,) = DeviceLoader([Box(rows(1, 90))], device=0)
+        assert values(alone.array) == {90}
+        ((listed,),) = DeviceLoader([Box(rows(1, 91))], batch_size=1, device=0)
+        assert values(listed.array) == {91}
 
 
 def test_copies_run_ahead_from_pinned_memory_on_one_side_stream(simulated):

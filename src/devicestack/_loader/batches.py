@@ -183,8 +183,10 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
     for at, leaf in enumerate(leaves):
         if target == HOST and type(leaf) in host_types:
             continue
-        if moves_itself(leaf):
-            leaves[at] = _settled(to_device(leaf, device), target)
+        if moves_itself(leaf) or type(leaf) is list:
+            leaves[at] = to_device(leaf, device)
+            if target != HOST and (leaves[at] is not leaf or moves_itself(leaf)):
+                _finish_queued_work(target)
             continue
         source = locate(leaf)
         if source is None or source == target == HOST or is_numpy_scalar(leaf):
@@ -204,16 +206,14 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
             with On(target):
                 leaves[at] = memory.pack(leaf)
                 ready = memory.mark()
-        elif not own or leaf.base is None:
+        elif not own:
             leaves[at] = memory.pinned(leaf.shape, move.native(leaf.dtype))
             leaves[at][...] = leaf
     return Part(device, leaves, shape, to_copy, ready)
 
 
-def _settled(value: Any, gpu: int) -> Any:
+def _finish_queued_work(gpu: int) -> None:
     """An object that moved itself did so on this worker's stream, which the consumer can't see."""
-    if gpu >= 0:
-        with On(gpu):
-            memory = _backends.active.memory()
-            memory.finish(memory.mark())
-    return value
+    with On(gpu):
+        memory = _backends.active.memory()
+        memory.finish(memory.mark())

@@ -65,13 +65,20 @@ def _stack(field: Field, allocate: Allocate | None) -> Any:
     values = field.values
     types = set(map(type, values))
     if types <= _NUMBERS:
-        return _numbers(field, types)
+        batch = _numbers(field, types)
+        pinned = (
+            allocate(batch.shape, batch.dtype) if allocate and type(batch) is not list else None
+        )
+        if pinned is None:
+            return batch
+        pinned[...] = batch
+        return pinned
     numpy = import_numpy()
     if types == {numpy.ndarray}:
         return _host_arrays(field, values, allocate)
     places = [_place(value, numpy) for value in values]
     for row, place in enumerate(places):
-        if place != places[0]:
+        if place != places[0] or trees.kind_of(values[row]) is not None:
             both = place is not None and places[0] is not None
             raise (DeviceMismatchError if both else ValueError)(
                 field.differs(row, _describe(values[0], places[0]), _describe(values[row], place))

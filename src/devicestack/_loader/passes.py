@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-import traceback
 from collections import deque
+from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +40,8 @@ class Pass:
         self._staged: dict[int, Staged] = {}
         self._closed = False
         self._stats = Stats()
+        self._jobs: Iterator[Job] = iter(())
+        self._end: int | None = None
 
     def __iter__(self) -> Pass:
         return self
@@ -87,8 +89,7 @@ class Pass:
         for job in list(window):
             job.finish()  # wakes a consumer that waits in another thread
         self._production = None
-        while self._staged:
-            self._staged.popitem()[1].abandon()
+        self._staged.clear()
 
     __del__ = close
 
@@ -187,19 +188,15 @@ class Pass:
             return [rebuild(part.shape, part.leaves) for part in job.result]
         began = perf_counter()
         staged = self._staged
-        try:
-            staged.setdefault(job.number, Staged(job.result)).start()
-        except MemoryError as error:
-            traceback.clear_frames(error.__traceback__)
-            raise
+        current = staged.pop(job.number, None) or Staged(job.result)
+        current.start()
         for ahead in itertools.islice(self._window, 1, 1 + _COPIES_AHEAD):
             if not ahead.finished or ahead.result is None:
                 break
             if ahead.number not in staged:
                 with contextlib.suppress(MemoryError):  # it is tried again, and raised, in its turn
                     staged.setdefault(ahead.number, Staged(ahead.result)).start()
-        results = staged[job.number].deliver()
-        del staged[job.number]
+        results = current.deliver()
         self._stats.copying += perf_counter() - began
         return results
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 from .. import _backends
@@ -62,8 +63,10 @@ class Staged:
         self._copies.clear()
         return results
 
-    def abandon(self) -> None:
+    def __del__(self) -> None:
         """Let go of copies that nobody will read. Their memory must outlast the writes to it."""
+        if sys.is_finalizing():
+            return
         while self._copies and self._backend is _backends.active and self._backend.count():
             at, copy = self._copies.popitem()
             with On(self._parts[at].device.id):

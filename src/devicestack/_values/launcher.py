@@ -28,8 +28,12 @@ LAUNCHERS = (
 
 
 def detect() -> Launcher | None:
-    """The launcher whose rank, local or global, is set."""
-    return next((x for x in LAUNCHERS if x.local_rank in os.environ or x.rank in os.environ), None)
+    """The launcher that gave a global rank, else one that left any sign of ranks."""
+    ranked = [each for each in LAUNCHERS if each.rank in os.environ]
+    ranked += [each for each in LAUNCHERS if each.local_rank in os.environ]
+    # Slurm sets the size in an allocation's shell too, which is no rank.
+    ranked += [each for each in LAUNCHERS if each.size in os.environ and each.name != "Slurm"]
+    return ranked[0] if ranked else None
 
 
 def local_rank() -> tuple[int, str | None]:

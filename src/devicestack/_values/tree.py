@@ -63,7 +63,7 @@ def kind_of(node: object) -> str | None:
     if cls in array_types:
         return None
     if isinstance(node, Mapping):
-        return _MAPPING
+        return None if cls.__module__.startswith("scipy.sparse") else _MAPPING  # DOK is a dict
     if isinstance(node, (list, tuple)):
         return _SEQUENCE
     return _DATACLASS if hasattr(cls, "__dataclass_fields__") else None
