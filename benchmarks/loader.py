@@ -114,7 +114,7 @@ def main():
     compare("Trivial items", trivial, [hand_written_pool, devicestack, *peers])
     compare("NumPy work, 600 KB", heavy, [plain_loop, hand_written_pool, devicestack, *peers])
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
-        pure = PurePython(BATCH * size(100, 2))
+        pure = PurePython(BATCH * size(400, 2))
         compare("Pure Python, without the GIL", pure, [plain_loop, hand_written_pool, devicestack])
 
 

@@ -101,6 +101,26 @@ def test_exit_stack_inside_with_of_the_same_object(virtual, id):
     assert virtual.both() == (-1, 0)
 
 
+@pytest.mark.parametrize("id", [-1, 1])
+def test_entry_and_exit_through_a_helper(virtual, id):
+    def call(method, *args):
+        with contextlib.nullcontext():
+            method(*args)
+
+    scope = ds.device(id)
+    call(scope.__enter__)
+    call(scope.__exit__, None, None, None)
+    assert (ds.device_stack(), virtual.landed()) == ((), 0)
+
+
+def test_foreign_exit_leaves_an_exit_stacks_entry(virtual):
+    leaked = in_thread(leak, ds.gpu(1))
+    with contextlib.ExitStack() as exits:
+        exits.enter_context(ds.gpu(1))
+        close_with_warning(leaked)
+        assert virtual.both() == (1, 1)
+
+
 def test_none_mends_a_plain_thread_and_pushes_nothing(gpus):
     def work():
         with ds.device(None) as found:

@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import socket
 import sys
@@ -64,6 +65,19 @@ def test_nested_scopes_children_and_cpu_scope(gpus, run):
         assert await turns(gpus) == {(-1, 0)}
 
     run(main())
+
+
+def test_async_exit_stack(gpus, run):
+    async def work(device):
+        async with contextlib.AsyncExitStack() as exits:
+            exits.enter_context(device)
+            inside = await turns(gpus)
+        return inside, gpus.both()
+
+    async def main():
+        return await asyncio.gather(*(work(ds.gpu(gpus[1])) for _ in range(2)))
+
+    assert run(main()) == [({(gpus[1], gpus[1])}, (-1, 0))] * 2
 
 
 def test_cancellation_and_timeout(gpus, run):

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     # A scope's open bindings that no loop hook will undo, each with the code that made it. An exit
     # in another context has no frame to find them through.
-    Unhooked = dict[Binding, FrameType | None]
+    Unhooked = dict[Binding, FrameType]
 
 _ASYNC_CODE = 0x80 | 0x200  # CO_COROUTINE, CO_ASYNC_GENERATOR
 _RESUMABLE_CODE = _ASYNC_CODE | 0x20  # and CO_GENERATOR
@@ -92,25 +92,32 @@ def _find(top: Frame, scope: object, caller: FrameType) -> Frame | None:
     """The entry that an exit from `caller` closes."""
     if top.caller is caller and owner_of(top) is scope:
         return top
-    by_hand = None
-    for frame in frames(top):
-        if owner_of(frame) is scope:
-            if frame.caller is caller:
-                return frame
-            if by_hand is None and _entered_by_hand(frame.caller):
-                by_hand = frame
-                if not caller.f_code.co_flags & _RESUMABLE_CODE:
-                    break  # only a generator's own entry could lie further down
-    return by_hand
+    own = (frame for frame in frames(top) if owner_of(frame) is scope)
+    if _can_suspend(caller) and _is_with_statement(caller, "__exit__"):
+        return next((frame for frame in own if frame.caller is caller), None)
+    # A `with` leaves from the frame that entered, but `ExitStack` and its like do not.
+    last_resort = None
+    for frame in own:
+        entered = frame.caller
+        if entered is None:  # closed already, in the context that this one was copied from
+            continue
+        if entered is caller or not _is_with_statement(entered, "__enter__"):
+            return frame
+        if last_resort is None and not _can_suspend(entered):
+            last_resort = frame
+    return last_resort
 
 
-def _entered_by_hand(caller: FrameType | None) -> bool:
-    """A `with` statement leaves from the frame that entered. `ExitStack` and its like do not."""
-    if caller is None:
-        return False
+def _can_suspend(caller: FrameType) -> bool:
+    return bool(caller.f_code.co_flags & _RESUMABLE_CODE)
+
+
+def _is_with_statement(caller: FrameType, method: str) -> bool:
+    """Whether this code has a `with`, and never calls `method` by name."""
+    from opcode import opmap
+
     code = caller.f_code
-    # Every function that holds a `with` statement has an exception table.
-    return "__enter__" in code.co_names or not code.co_exceptiontable
+    return method not in code.co_names and opmap["WITH_EXCEPT_START"] in code.co_code[::2]
 
 
 def _pop(frame: Frame) -> bool:
@@ -139,7 +146,7 @@ def take(unhooked: Unhooked, caller: FrameType) -> Binding | None:
     candidates = [
         (entered is caller, binding.thread == thread, age, binding)
         for age, (binding, entered) in enumerate(unhooked.copy().items())
-        if entered is caller or _entered_by_hand(entered)
+        if entered is caller or not _is_with_statement(entered, "__enter__")
     ]
     if not candidates:
         return None
