@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import devicestack as ds
-from support import WAIT, in_thread
+from support import WAIT, eager_factory, in_thread
 
 needs_eager = pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks are new in 3.12")
 
@@ -223,7 +223,9 @@ def test_eager_task_gives_its_parent_the_gpu_back(gpus, run, how, parent):
     async def main():
         loop = asyncio.get_running_loop()
         if how == "factory":
-            loop.set_task_factory(asyncio.eager_task_factory)
+            loop.set_task_factory(
+                asyncio.eager_task_factory if run.kind == "asyncio" else eager_factory
+            )
         with ds.device(parent and gpus[parent]):
             mine, tasks = gpus.both(), []
             for id in (gpus[1], gpus[2], gpus[1]):
@@ -242,7 +244,7 @@ def test_eager_task_gives_its_parent_the_gpu_back(gpus, run, how, parent):
 @needs_eager
 def test_eager_task_with_a_context_of_its_own(gpus, run):
     async def main():
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        asyncio.get_running_loop().set_task_factory(eager_factory)
         with ds.device(gpus[1]):
             context = contextvars.copy_context()
         with ds.device(gpus[2]):

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import devicestack as ds
+from support import eager_factory
 
 IDS = st.integers(-1, 3)
 LEAVES = st.tuples(
@@ -76,7 +77,7 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
 
     async def main():
         if eager and sys.version_info >= (3, 12):
-            asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+            asyncio.get_running_loop().set_task_factory(eager_factory)
         await asyncio.gather(*(play(program, (-1, 0)) for program in programs))
 
     run(main())

@@ -1,6 +1,6 @@
 """What the tests share."""
 
-from .concurrency import WAIT, in_thread, runner
+from .concurrency import WAIT, eager_factory, in_thread, runner
 from .gpus import Gpus, cupy_gpus, need, need_simulator, simulate, why_no_simulator
 from .processes import ROOT, SETTINGS, SIMULATE, environment, python
 
@@ -13,6 +13,7 @@ __all__ = [
     "WAIT",
     "Gpus",
     "cupy_gpus",
+    "eager_factory",
     "environment",
     "in_thread",
     "machine",

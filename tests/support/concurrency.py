@@ -28,6 +28,11 @@ def in_thread(function, *args):
     return result
 
 
+def eager_factory(loop, coro, **options):
+    """On Python 3.13, asyncio's own refuses the `eager_start` that uvloop passes it."""
+    return asyncio.Task(coro, loop=loop, **{**options, "eager_start": True})
+
+
 def runner(kind):
     factory = need("uvloop").new_event_loop if kind == "uvloop" else asyncio.new_event_loop
 
