@@ -99,7 +99,7 @@ def test_explicit_context_wins(gpus):
 @pytest.mark.parametrize("inherit", [0, 1])
 def test_thread_inherit_context(inherit):
     script = """
-        import cupy, devicestack as ds
+        import asyncio, cupy, devicestack as ds
         def look():
             print(ds.get_device().id, cupy.empty(1).device.id)
         with ds.ThreadPoolExecutor(1) as pool:
@@ -108,9 +108,16 @@ def test_thread_inherit_context(inherit):
                 (thread := ds.Thread(target=look)).start()
                 thread.join()
             pool.submit(look).result()
+        async def user():
+            ds.gpu(1).use()
+            await asyncio.to_thread(look)
+        async def main():
+            await asyncio.create_task(user())
+            await asyncio.to_thread(look)
+        asyncio.run(main())
     """
     flags = ["-X", f"thread_inherit_context={inherit}"]
-    assert python(script, gpus=2, flags=flags).splitlines() == ["1 1", "1 1", "-1 0"]
+    assert python(script, gpus=2, flags=flags).splitlines() == ["1 1", "1 1", "-1 0", "1 1", "-1 0"]
 
 
 def test_job_gets_its_submitters_context_and_nothing_from_an_earlier_job(gpus):
