@@ -46,8 +46,10 @@ def in_rounds(one_round):
 def threads(cupy):
     count, turns = 64, size(7813)
     scopes = [ds.device(gpu) for gpu in range(4)]
+    together = threading.Barrier(count)  # or the pool would reuse threads, and start fewer
 
     def work(number):
+        together.wait()
         wrong = 0
         for turn in range(turns):
             outer, inner = (number + turn) % 4, (number + turn // 4) % 4
@@ -111,6 +113,8 @@ def passes(cupy, machine):
 
     held = []
     facts = in_rounds(one_round)
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join(10)
     streams, pinned, pooled = (last - early for last, early in zip(held[-1], held[1], strict=True))
     batch_bytes = 4 * 256 * 8
     verdict(
