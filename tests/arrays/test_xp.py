@@ -69,6 +69,15 @@ def test_every_creation_function_takes_device(computing_gpus, name, args):
     assert_array_equal(ds.to_cpu(made), getattr(numpy, name)(*args), strict=True)
 
 
+def test_astype_and_fftfreq_take_device(computing_gpus):
+    made = [xp.fft.fftfreq(4, device=computing_gpus[1])]
+    if hasattr(numpy, "astype"):
+        made.append(xp.astype(numpy.fft.fftfreq(4), "f", device=computing_gpus[1]))
+    for each in made:
+        assert where(each) == computing_gpus[1]
+        assert_array_equal(ds.to_cpu(each), numpy.fft.fftfreq(4))
+
+
 def test_like_follows_its_argument(gpus):
     array = ds.to_gpu(HOST, gpus[2])
     with ds.device(gpus[1]):

@@ -79,6 +79,20 @@ def test_import_and_cpu_scopes_load_nothing_heavy():
     assert python(script) == "set()"
 
 
+def test_import_patches_nothing():
+    script = """
+        import asyncio, concurrent.futures, sys, threading
+        def state():
+            things = asyncio.BaseEventLoop, asyncio.Handle, threading.Thread
+            things += (concurrent.futures.ThreadPoolExecutor,)
+            return [dict(vars(each)) for each in things], sys.getprofile(), sys.gettrace()
+        before = state()
+        from devicestack import *
+        print(state() == before)
+    """
+    assert python(script) == "True"
+
+
 def test_parsing_pickling_and_cpu_work_never_start_cuda():
     script = """
         import pickle, cupy, numpy, devicestack as ds

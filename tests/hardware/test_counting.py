@@ -120,6 +120,22 @@ def test_old_driver():
     assert "too old. It supports CUDA 11.4" in python(script + REASON)
 
 
+def test_gpu_too_full_for_a_context():
+    need_simulator()
+    script = """
+        import pytest, support, devicestack as ds
+        from simgpu import Machine
+        def refuse(self, gpu):
+            raise self._error(2)
+        Machine.setDevice = refuse
+        support.simulate()
+        print(pytest.raises(ds.DeviceUnavailableError, ds.gpu(1).use).value, ds.get_device())
+    """
+    printed = python(script)
+    assert "no memory left for a context" in printed
+    assert printed.endswith(" cpu")
+
+
 def test_driver_without_a_gpu():
     assert "the driver found no GPU" in python(REASON, gpus=0, CUDA_VISIBLE_DEVICES=None)
 
