@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from . import _backends
-from ._arrays import move
+from ._arrays import marks, move
 from ._arrays.transfer import to_device
 from ._core import carry
-from ._core.binding import On
+from ._core.choice import existing
 from ._core.device import Device
 from ._core.hardware import device_list
 from ._values import tree as trees
@@ -82,12 +82,11 @@ def map_devices(
                 " Pass one item for each device."
             )
     for target in targets:
-        if target.id >= 0:
-            _backends.active.check(target.id)
+        existing(target)
     carry.capture()
-    marks = _marks_of_queued_work(targets, columns)
+    queued = _marks_of_queued_work(targets, columns)
     calls = [
-        _Call(fn, target, [column[row] for column in columns], marks)
+        _Call(fn, target, [column[row] for column in columns], queued)
         for row, target in enumerate(targets)
     ]
     started = []
@@ -105,16 +104,11 @@ def map_devices(
 
 
 def _marks_of_queued_work(targets: list[Device], columns: list[list[Any]]) -> dict[int, Any]:
-    """The caller's streams are its own, so other threads need marks to follow them."""
-    marks: dict[int, Any] = {}
     if _backends.active.peek() is None:  # a thread with no context has queued nothing
-        return marks
+        return {}
     gpus = {target.id for target in targets}
     gpus.update(leaf.device.id for leaf in _leaves(columns) if move.is_gpu_array(leaf))
-    for gpu in sorted(gpus - {HOST}):
-        with On(gpu):
-            marks[gpu] = _backends.active.memory().mark()
-    return marks
+    return marks.take(sorted(gpus - {HOST}))
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -126,12 +120,12 @@ def _leaves(value: Any) -> list[Any]:
 
 class _Call(threading.Thread):
     def __init__(
-        self, function: Callable[..., Any], device: Device, args: list[Any], marks: dict[int, Any]
+        self, function: Callable[..., Any], device: Device, args: list[Any], queued: dict[int, Any]
     ) -> None:
         super().__init__(name=f"devicestack-map-{device}", daemon=True)
         self.result: Any = None
         self.error: BaseException | None = None
-        self._call = function, device, args, marks
+        self._call = function, device, args, queued
         self._caller = contextvars.copy_context()
 
     def run(self) -> None:
@@ -143,12 +137,10 @@ class _Call(threading.Thread):
 
     @staticmethod
     def _work(
-        function: Callable[..., Any], device: Device, args: list[Any], marks: dict[int, Any]
+        function: Callable[..., Any], device: Device, args: list[Any], queued: dict[int, Any]
     ) -> Any:
         backend = _backends.active
-        for gpu, mark in marks.items():
-            backend.switch(gpu)
-            backend.memory().wait(mark)
+        marks.follow(queued)
         if device.id >= 0:
             backend.switch(device.id)  # for good, so that leaving the scope does not visit GPU 0
         with device:
@@ -157,4 +149,4 @@ class _Call(threading.Thread):
                 return function(*args)
             finally:
                 if device.id >= 0:
-                    backend.memory().finish(backend.memory().mark())
+                    marks.finish(device.id)

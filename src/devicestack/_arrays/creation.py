@@ -10,7 +10,7 @@ from .._core.binding import On
 from .._core.choice import current
 from .._core.device import Device, from_id
 from .._values.checks import import_numpy
-from .._values.location import HOST, locate
+from .._values.location import HOST, locate, order_of
 from . import move
 from .transfer import to_device
 
@@ -21,8 +21,6 @@ def find(device: Device, path: str) -> Any:
 
 
 def run(device: Device, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if device.id < 0:
-        return find(device, path)(*args, **kwargs)
     with On(device.id):
         return find(device, path)(*args, **kwargs)
 
@@ -35,9 +33,8 @@ def _like(target: Device | None, path: str, model: Any, args: Any, kwargs: Any) 
         # The libraries want a model on their own device. Its contents do not matter.
         if not (move.is_gpu_array(model) or move.is_host_array(model)):
             model = import_numpy().asarray(model)
-        fortran = model.flags.f_contiguous and not model.flags.c_contiguous
         dtype = kwargs.get("dtype") or move.native(model.dtype)
-        model = run(target, "empty", (model.shape, dtype, "F" if fortran else "C"), {})
+        model = run(target, "empty", (model.shape, dtype, order_of(model)), {})
     return run(target, path, (model, *args), kwargs)
 
 
@@ -81,8 +78,6 @@ def _astype(target: Device | None, path: str, array: Any, args: Any, kwargs: Any
     source = locate(array)
     target = target or from_id(HOST if source is None else source)
     array = to_device(array, target)
-    if target.id < 0:
-        return array.astype(*args, **kwargs)
     with On(target.id):
         return array.astype(*args, **kwargs)
 

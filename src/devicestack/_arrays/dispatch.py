@@ -37,13 +37,13 @@ def check_same_device(*trees: object, **named: object) -> Device:
     >>> check_same_device(x=numpy.zeros(1), scale=2.0)
     <Device cpu>
     """
-    numbered = ((f"argument {position}", tree) for position, tree in enumerate(trees))
-    return _shared_device([*numbered, *named.items()]) or DummyDevice
+    return _shared_device(trees, named) or DummyDevice
 
 
-def _shared_device(arguments: Iterable[tuple[str, object]]) -> Device | None:
+def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device | None:
+    numbered = ((f"argument {position}", tree) for position, tree in enumerate(args))
     found: list[tuple[int, str, trees.Shape, int]] = []
-    for name, tree in arguments:
+    for name, tree in (*numbered, *kwargs.items()):
         leaves, shape = trees.flatten(tree)
         places = set()
         for position, leaf in enumerate(leaves):
@@ -77,8 +77,7 @@ def numpy_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        numbered = ((f"argument {position}", value) for position, value in enumerate(args))
-        device = _shared_device([*numbered, *kwargs.items()]) or current()
+        device = _shared_device(args, kwargs) or current()
         args, kwargs = to_device((args, kwargs), DummyDevice)
         with DummyDevice:
             result = function(*args, **kwargs)

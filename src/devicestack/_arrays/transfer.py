@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import traceback
 from numbers import Number
 from typing import Any
 
 from .. import _backends
 from .._core.binding import On
-from .._core.choice import as_device
+from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
 from .._values import tree as trees
 from .._values.errors import InvalidDeviceError, quote, type_name
@@ -27,9 +26,7 @@ def to_device(tree: Any, device: object = None, *, copy: bool = False) -> Any:
     >>> to_device({"x": numpy.arange(2), "name": "a"}, "cpu")
     {'x': array([0, 1]), 'name': 'a'}
     """
-    target = as_device(device)
-    if target.id >= 0:
-        _backends.active.check(target.id)
+    target = existing(as_device(device))
     leaves, shape = trees.flatten(tree, moves_itself)
     if shape is None and not _is_movable(tree):
         raise TypeError(
@@ -97,8 +94,7 @@ def _plan(
         if source == HOST and is_numpy_scalar(leaf):
             continue
         if (reason := move.obstacle(leaf, source, target)) is not None:
-            path = trees.path_of(shape, position, "tree")
-            raise TypeError(f"Cannot copy {path} to {_backends.label(target)}: {reason}")
+            raise move.refusal(trees.path_of(shape, position, "tree"), target, reason)
         plan.append((position, source))
     return plan
 
@@ -106,7 +102,7 @@ def _plan(
 def _move(leaf: Any, source: int | None, target: Device) -> Any:
     if source is not None:
         return move.copy_to(leaf, source, target.id)
-    with On(target.id) if target.id >= 0 else contextlib.nullcontext():
+    with On(target.id):
         result = leaf.__to_device__(target)
     if result is None:
         raise TypeError(f"{type_name(leaf)}.__to_device__ returned None. Return the moved object.")

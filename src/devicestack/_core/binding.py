@@ -58,7 +58,7 @@ def follow(top: Frame, below: Frame, may_await: bool) -> Binding | None:
 
 
 class On:
-    """Binds a GPU around the library's own calls, without opening a scope."""
+    """Binds a GPU around the library's own calls, without opening a scope. The CPU binds none."""
 
     __slots__ = ("_binding", "_gpu")
 
@@ -66,7 +66,8 @@ class On:
         self._gpu = gpu
 
     def __enter__(self) -> None:
-        self._binding = move(self._gpu, variable.get())
+        self._binding = move(self._gpu, variable.get()) if self._gpu >= 0 else None
 
     def __exit__(self, *exception: object) -> None:
-        self._binding.undo(variable.get())
+        if self._binding is not None:
+            self._binding.undo(variable.get())

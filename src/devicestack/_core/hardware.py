@@ -10,7 +10,7 @@ from .. import _backends
 from .._values import launcher
 from .._values.checks import check_integer
 from .._values.errors import DeviceUnavailableError, quote, type_name
-from .choice import as_device
+from .choice import as_device, existing
 from .device import Device, DummyDevice, from_id, gpu
 
 
@@ -124,10 +124,7 @@ def resolve_devices(
         if device in found[:position]:
             name = _backends.label(device.id)
             raise ValueError(f"devices names {name} twice. List each device once.")
-    for device in found:
-        if device.id >= 0:
-            _backends.active.check(device.id)
-    return found
+    return [existing(device) for device in found]
 
 
 def device_list(devices: Iterable[object]) -> list[Device]:

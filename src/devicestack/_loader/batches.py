@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _backends
-from .._arrays import move
+from .._arrays import marks, move
 from .._arrays.transfer import moves_itself, to_device
 from .._core.binding import On
 from .._core.device import Device
@@ -186,7 +186,8 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
         if moves_itself(leaf) or type(leaf) is list:
             leaves[at] = to_device(leaf, device)
             if target != HOST and (leaves[at] is not leaf or moves_itself(leaf)):
-                _finish_queued_work(target)
+                # It moved on this worker's stream, which the consumer can't see.
+                marks.finish(target)
             continue
         source = locate(leaf)
         if source is None or source == target == HOST or is_numpy_scalar(leaf):
@@ -194,8 +195,7 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
         if source == HOST and not move.is_host_array(leaf) and hasattr(leaf, "__array__"):
             leaf = import_numpy().asarray(leaf)  # a PyTorch tensor, say
         if (reason := move.obstacle(leaf, source, target)) is not None:
-            path = trees.path_of(shape, at, "batch")
-            raise TypeError(f"Cannot copy {path} to {_backends.label(target)}: {reason}")
+            raise move.refusal(trees.path_of(shape, at, "batch"), target, reason)
         if target == HOST:
             leaves[at] = move.copy_to(leaf, source, HOST)
             continue
@@ -210,10 +210,3 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
             leaves[at] = memory.pinned(leaf.shape, move.native(leaf.dtype))
             leaves[at][...] = leaf
     return Part(device, leaves, shape, to_copy, ready)
-
-
-def _finish_queued_work(gpu: int) -> None:
-    """An object that moved itself did so on this worker's stream, which the consumer can't see."""
-    with On(gpu):
-        memory = _backends.active.memory()
-        memory.finish(memory.mark())

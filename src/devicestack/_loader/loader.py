@@ -10,9 +10,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from numbers import Real
 from typing import Any, Literal, Self
 
-from .. import _backends
 from .._core import carry
-from .._core.choice import as_device
+from .._core.choice import as_device, existing
 from .._core.hardware import device_list
 from .._values import launcher
 from .._values.checks import as_integer, check_callable, check_integer
@@ -30,7 +29,7 @@ class DeviceLoader:
 
     The device is fixed here, and workers run under the scopes that are open here. Order and
     content depend on `seed` and the epoch, never on `workers`. A GPU batch is safe on the stream
-    that is current at the `next()` that returns it. Threads and CUDA start at the first `next()`.
+    that is current at the `next()` that returns it. Threads start at the first `next()`.
 
     >>> [batch.tolist() for batch in DeviceLoader(range(5), batch_size=2)]
     [[0, 1], [2, 3], [4]]
@@ -85,9 +84,7 @@ class DeviceLoader:
 
         targets = [_check_device(device)] if devices is None else device_list(devices)
         self._splits = devices is not None
-        self._gpus = [target.id for target in targets if target.id >= 0]
-        for gpu in self._gpus:
-            _backends.active.check(gpu)
+        self._gpus = [existing(target).id for target in targets if target.id >= 0]
         carry.capture()
         self._context = contextvars.copy_context()
         batched = batch_size is not None

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from .. import _backends
+from .._arrays import marks
 from .._core import carry
 from .._core.binding import On
 from .._core.stack import variable, wanted
@@ -207,16 +207,10 @@ def _samples(job: Job) -> str:
 
 def _worker_setup(gpus: list[int]) -> Any:
     """Workers bind a GPU that the user named, and follow what the consumer has queued there."""
-    backend = _backends.active
-    marks = []
-    for gpu in gpus:
-        with On(gpu):
-            marks.append((gpu, backend.memory().mark()))
+    queued = marks.take(gpus)
 
     def setup() -> None:
-        for gpu, mark in marks:
-            backend.switch(gpu)
-            backend.memory().wait(mark)
+        marks.follow(queued)
         carry.settle(gpus[0] if gpus else None)
 
     return setup

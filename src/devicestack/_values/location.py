@@ -27,6 +27,11 @@ def is_numpy_scalar(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "generic", ()))
 
 
+def order_of(array: Any) -> str:
+    """The memory order that a copy of a NumPy or CuPy array keeps."""
+    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+
+
 def locate(value: Any) -> int | None:
     """An array's GPU, or `HOST`. None for a value that is no array."""
     cls = type(value)

@@ -11,6 +11,8 @@ from typing import Any
 import cupy
 import numpy
 
+from ..._values.location import order_of
+
 _PINNED = 1  # cudaMemoryTypeHost
 _MAX_UNFINISHED = 1024
 
@@ -67,10 +69,10 @@ class CudaMemory:
             return cupy.asarray(array, blocking=pinned)
         # As plain bytes: `asarray` needs a kernel for a 0-d array, and in CuPy 13 refuses records.
         raw = cupy.asarray(array.ravel("A").view("u1"), blocking=pinned)
-        return cupy.ndarray(array.shape, array.dtype, raw.data, order=_order(array))
+        return cupy.ndarray(array.shape, array.dtype, raw.data, order=order_of(array))
 
     def download(self, array: Any) -> Any:
-        return array.get(order=_order(array))
+        return array.get(order=order_of(array))
 
     def pack(self, array: Any) -> Any:
         if array.flags.c_contiguous or array.flags.f_contiguous:
@@ -78,7 +80,7 @@ class CudaMemory:
         return cupy.ascontiguousarray(array)
 
     def fetch(self, array: Any, ready: Any) -> tuple[Any, Any]:
-        copy = cupy.empty(array.shape, array.dtype, _order(array))
+        copy = cupy.empty(array.shape, array.dtype, order_of(array))
         stream = self.stream()
         stream.wait_event(ready)
         _copy(copy, array, stream)
@@ -117,7 +119,7 @@ class CudaMemory:
         copies: list[Any] = []
         owner = self.stream()
         try:
-            copies.extend(cupy.empty(each.shape, each.dtype, _order(each)) for each in arrays)
+            copies.extend(cupy.empty(each.shape, each.dtype, order_of(each)) for each in arrays)
         except BaseException:
             copies.clear()  # the traceback would keep them
             raise
@@ -157,10 +159,6 @@ class CudaMemory:
             reads.trim(0 if gpu == here else math.inf)
         for _, reads in list(self._stagings.values()):
             reads.trim(math.inf)
-
-
-def _order(array: Any) -> str:
-    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
 
 
 def _copy(target: Any, source: Any, stream: Any) -> None:
