@@ -109,7 +109,7 @@ def _describe(value: object, place: int | None) -> str:
 
 def _numbers(field: Field, types: set[type]) -> Any:
     if types == _INTEGERS:
-        try:  # twice as fast as letting NumPy find the dtype
+        try:  # faster than letting NumPy find the dtype
             return import_numpy().fromiter(field.values, "int64", len(field.values))
         except OverflowError:
             pass

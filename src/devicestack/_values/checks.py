@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .errors import quote, type_name
 
-TYPE_CHECKING = False  # importing `typing` would double the package's import time
+TYPE_CHECKING = False  # importing `typing` would slow the package's import
 if TYPE_CHECKING:
     from typing import Any
 
