@@ -10,20 +10,20 @@ from ._core.resolve import (
     set_default_device,
 )
 from ._core.scope import device, device_stack
-from ._values.errors import (
+from ._errors import (
     DeviceError,
     DeviceMismatchError,
     DeviceUnavailableError,
     InvalidDeviceError,
     ScopeWarning,
 )
-from ._values.spec import DeviceSpec
+from ._names.spec import DeviceSpec
 
 __version__ = "0.1.0"
 
 # The upper layers load at first use, which keeps `import devicestack` fast.
 _LAZY = {
-    "._core.hardware": (
+    "._hardware.gpus": (
         "DeviceInfo",
         "check_cuda_available",
         "current_gpu",
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from ._arrays.dispatch import check_same_device, get_array_module, numpy_fallback
     from ._arrays.namespace import xp
     from ._arrays.transfer import to_cpu, to_device, to_gpu
-    from ._core.hardware import (
+    from ._hardware.gpus import (
         DeviceInfo,
         check_cuda_available,
         current_gpu,

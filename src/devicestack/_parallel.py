@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from . import _backends
 from ._arrays import marks, move
 from ._arrays.transfer import to_device
+from ._checks import as_integer, check_callable, import_numpy
 from ._core import carry
 from ._core.choice import existing
 from ._core.device import Device
-from ._core.hardware import device_list
-from ._values import tree as trees
-from ._values.checks import as_integer, check_callable, import_numpy
-from ._values.errors import quote, type_name
-from ._values.location import HOST, locate
+from ._data import tree as trees
+from ._data.location import HOST, locate
+from ._errors import quote, type_name
+from ._hardware.gpus import device_list
 
 T = TypeVar("T")
 

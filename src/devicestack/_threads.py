@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from . import _backends
+from ._checks import check_callable
 from ._core import carry
 from ._core.choice import chosen
 from ._core.decorators import finish_later, wrap_resumable
 from ._core.device import Device
 from ._core.stack import EMPTY, Frame, make
 from ._core.steps import Carried
-from ._values.checks import check_callable
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -19,9 +19,9 @@ except ModuleNotFoundError as _error:
 
 from ._core import carry
 from ._core.device import Device, from_id
-from ._core.hardware import check_cuda_available, count_or_explain
 from ._core.resolve import set_default_device
-from ._values.errors import DeviceUnavailableError
+from ._errors import DeviceUnavailableError
+from ._hardware.gpus import check_cuda_available, count_or_explain
 
 __all__ = ["DevicePlugin"]
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import devicestack as ds
-from devicestack._values.launcher import LAUNCHERS
+from devicestack._hardware.launcher import LAUNCHERS
 from support import environment, need, need_simulator
 from support.gpus import skip_or_fail
 

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from devicestack._values.launcher import LAUNCHERS
+from devicestack._hardware.launcher import LAUNCHERS
 
 from .gpus import need_simulator
 

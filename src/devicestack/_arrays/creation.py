@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 from .. import _backends
+from .._checks import import_numpy
 from .._core.binding import On
 from .._core.choice import current
 from .._core.device import Device, from_id
-from .._values.checks import import_numpy
-from .._values.location import HOST, locate, order_of
+from .._data.location import HOST, locate, order_of
 from . import move
 from .transfer import to_device
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import _backends
+from .._checks import check_callable, import_numpy
 from .._core.choice import current
 from .._core.device import Device, DummyDevice, from_id
 from .._core.resolve import get_device_from_array
-from .._values import tree as trees
-from .._values.checks import check_callable, import_numpy
-from .._values.errors import DeviceMismatchError
-from .._values.location import is_numpy_scalar, locate
+from .._data import tree as trees
+from .._data.location import is_numpy_scalar, locate
+from .._errors import DeviceMismatchError
 from .transfer import to_device
 
 

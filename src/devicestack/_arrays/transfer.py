@@ -10,9 +10,9 @@ from .. import _backends
 from .._core.binding import On
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
-from .._values import tree as trees
-from .._values.errors import InvalidDeviceError, quote, type_name
-from .._values.location import HOST, array_types, is_numpy_scalar, locate
+from .._data import tree as trees
+from .._data.location import HOST, array_types, is_numpy_scalar, locate
+from .._errors import InvalidDeviceError, quote, type_name
 from . import move
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from _thread import get_ident
 
 from .. import _backends
-from .._values.errors import DeviceUnavailableError
+from .._errors import DeviceUnavailableError
 from . import hooks
 from .default import process
 from .stack import Binding, Frame, root_of, variable, wanted

@@ -6,9 +6,9 @@ import os
 from _thread import RLock
 
 from .. import _backends
-from .._values import spelling
-from .._values.errors import DeviceError, quote
-from .._values.spec import DeviceSpec
+from .._errors import DeviceError, quote
+from .._names import spelling
+from .._names.spec import DeviceSpec
 
 VARIABLE = "DEVICESTACK_DEVICE"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 
-from .._values.errors import ScopeWarning
+from .._errors import ScopeWarning
 from . import hooks
 from .binding import bind, follow
 from .stack import (

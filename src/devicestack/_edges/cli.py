@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from .._values.errors import DeviceError
+from .._errors import DeviceError
 from ..testing import virtual_gpus
 from . import machine, selfcheck
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from .. import __version__, _backends
 from .._backends.cuda import diagnosis, nvml, visibility
-from .._core import hardware
 from .._core.device import DummyDevice, from_id
 from .._core.resolve import get_default_device
-from .._values import launcher
-from .._values.errors import DeviceUnavailableError
+from .._errors import DeviceUnavailableError
+from .._hardware import gpus as hardware
+from .._hardware import launcher
 
 
 def describe() -> dict[str, Any]:

@@ -11,8 +11,8 @@ import pytest
 
 import devicestack
 
+from .._checks import as_integer
 from .._core import stack
-from .._values.checks import as_integer
 
 _MARKERS = (
     "gpu(n=1): skip unless n GPUs are usable; with --require-gpus, fail instead",

@@ -7,11 +7,11 @@ import threading
 from typing import Any
 
 from .. import _backends
+from .._checks import import_numpy
 from .._core.device import Device, DummyDevice
-from .._core.hardware import current_gpu, try_all_gpus
 from .._core.resolve import get_device, get_device_from_array
+from .._hardware.gpus import current_gpu, try_all_gpus
 from .._threads import ThreadPoolExecutor
-from .._values.checks import import_numpy
 
 Check = dict[str, Any]
 

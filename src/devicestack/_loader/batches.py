@@ -9,12 +9,12 @@ from typing import Any
 from .. import _backends
 from .._arrays import marks, move
 from .._arrays.transfer import moves_itself, to_device
+from .._checks import import_numpy
 from .._core.binding import On
 from .._core.device import Device
+from .._data import tree as trees
+from .._data.location import HOST, host_types, is_numpy_scalar, locate
 from .._parallel import split_points
-from .._values import tree as trees
-from .._values.checks import import_numpy
-from .._values.location import HOST, host_types, is_numpy_scalar, locate
 from . import sample
 from .collate import collate
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from .. import _backends
 from .._arrays import move
+from .._checks import import_numpy
 from .._core.binding import On
-from .._values import tree as trees
-from .._values.checks import import_numpy
-from .._values.errors import DeviceMismatchError, type_name
-from .._values.location import HOST, locate
+from .._data import tree as trees
+from .._data.location import HOST, locate
+from .._errors import DeviceMismatchError, type_name
 
 # Gives an empty host array of a shape and dtype, or None to let NumPy allocate.
 Allocate = Callable[[tuple[int, ...], Any], Any]

@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from numbers import Real
 from typing import Any, Literal, Self
 
+from .._checks import as_integer, check_callable, check_integer
 from .._core import carry
 from .._core.choice import as_device, existing
-from .._core.hardware import device_list
-from .._values import launcher
-from .._values.checks import as_integer, check_callable, check_integer
-from .._values.errors import quote, type_name
+from .._errors import quote, type_name
+from .._hardware import launcher
+from .._hardware.gpus import device_list
 from .batches import Maker
 from .order import Order
 from .passes import Pass

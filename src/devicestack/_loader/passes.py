@@ -15,7 +15,7 @@ from .._core import carry
 from .._core.binding import On
 from .._core.stack import variable, wanted
 from .._core.steps import Carried
-from .._values.tree import rebuild
+from .._data.tree import rebuild
 from . import waiting
 from .production import Production
 from .staging import Staged

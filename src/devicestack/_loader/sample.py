@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
-from .._values.checks import import_numpy
+from .._checks import import_numpy
 
 # Separate streams of random numbers, so that no two uses of one seed are correlated.
 SHUFFLE, LOAD, READ, COLLATE = range(4)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import Any
 
-from .._values.errors import quote, type_name
+from .._errors import quote, type_name
 from .order import Numbered
 from .sample import Cursor
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .. import _backends
 from .._core.binding import On
-from .._values import tree as trees
+from .._data import tree as trees
 from .batches import Part
 
 # How many copies may be unfinished on one GPU. A host that ran further ahead of its GPU would

@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import numpy
 
-from ..._values.location import order_of
+from ..._data.location import order_of
 
 _PINNED = 1  # cudaMemoryTypeHost
 _MAX_UNFINISHED = 1024

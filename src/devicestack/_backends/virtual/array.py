@@ -14,7 +14,7 @@ import numpy
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ... import _backends
-from ..._values.errors import DeviceMismatchError, DeviceUnavailableError
+from ..._errors import DeviceMismatchError, DeviceUnavailableError
 from .devices import VirtualBackend, VirtualDevice
 
 DTYPES = "?bhilqBHILQefdFD"

@@ -9,7 +9,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from ..._values.errors import ScopeWarning, type_name
+from ..._errors import ScopeWarning, type_name
 from ..carry import ExecutorJob
 from ..stack import EMPTY, variable
 from . import ATTRIBUTE, suspension

@@ -7,7 +7,7 @@ from types import BuiltinMethodType
 from typing import Any
 
 from ... import _backends
-from ..._values.errors import DeviceUnavailableError
+from ..._errors import DeviceUnavailableError
 from ..default import process
 from ..stack import variable
 from .asyncio import LoopHook, is_refused

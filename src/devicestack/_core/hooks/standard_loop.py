@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from ... import _backends
-from ..._values.errors import DeviceUnavailableError
+from ..._errors import DeviceUnavailableError
 from ..default import process
 from ..stack import EMPTY, variable
 from .asyncio import LoopHook

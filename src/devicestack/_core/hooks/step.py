@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ... import _backends
-from ..._values.errors import DeviceUnavailableError
+from ..._errors import DeviceUnavailableError
 from ..default import process
 
 if TYPE_CHECKING:

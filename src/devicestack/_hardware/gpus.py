@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .. import _backends
-from .._values import launcher
-from .._values.checks import check_integer
-from .._values.errors import DeviceUnavailableError, quote, type_name
-from .choice import as_device, existing
-from .device import Device, DummyDevice, from_id, gpu
+from .._checks import check_integer
+from .._core.choice import as_device, existing
+from .._core.device import Device, DummyDevice, from_id, gpu
+from .._errors import DeviceUnavailableError, quote, type_name
+from . import launcher
 
 
 class DeviceInfo(NamedTuple):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from . import spelling
-from .errors import DeviceError, DeviceUnavailableError, type_name
+from .._errors import DeviceError, DeviceUnavailableError, type_name
+from .._names import spelling
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from .._checks import as_integer
+from .._errors import InvalidDeviceError, quote, type_name
 from . import spelling
-from .checks import as_integer
-from .errors import InvalidDeviceError, quote, type_name
 
 
 class Immutable:

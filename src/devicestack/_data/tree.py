@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from _collections_abc import Mapping  # `collections.abc` would import all of `collections`
 
-from .errors import type_name
+from .._errors import type_name
 from .location import array_types
 
 TYPE_CHECKING = False

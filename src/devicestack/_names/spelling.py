@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .checks import as_integer
-from .errors import DeviceUnavailableError, InvalidDeviceError, quote, type_name
+from .._checks import as_integer
+from .._errors import DeviceUnavailableError, InvalidDeviceError, quote, type_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .errors import quote, type_name
+from ._errors import quote, type_name
 
 TYPE_CHECKING = False  # importing `typing` would slow the package's import
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import os
 import warnings
 from typing import NamedTuple
 
-from .errors import InvalidDeviceError, quote
+from .._errors import InvalidDeviceError, quote
 
 
 class Launcher(NamedTuple):

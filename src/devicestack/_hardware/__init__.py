@@ -1,0 +1,1 @@
+"""What hardware there is, and which part of it is this process's."""

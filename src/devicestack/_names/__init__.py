@@ -1,0 +1,1 @@
+"""How people name devices. Pure values: nothing here touches hardware."""

@@ -1,1 +1,0 @@
-"""Pure values and pure functions. Nothing here touches hardware."""
