@@ -8,7 +8,7 @@ import sys
 
 from . import ROOT
 
-DEFAULT = ["scopes", "loops", "arrays", "loader", "correctness"]
+DEFAULT = ["scopes", "gpu_scopes", "loops", "arrays", "loader", "correctness"]
 NAMES = [*DEFAULT, "soak", "gpu"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -5,8 +5,13 @@ import importlib
 import importlib.util
 import os
 import statistics
+import sys
 import time
 import timeit
+
+import support
+
+from . import nullcuda
 
 QUICK = bool(os.environ.get("BENCHMARK_QUICK"))
 
@@ -19,6 +24,18 @@ def optional(name):
     """The module, or None if it is not installed."""
     found = importlib.util.find_spec(name.partition(".")[0])
     return importlib.import_module(name) if found else None
+
+
+def free_runtime():
+    """Gives CuPy, over four GPUs whose runtime costs nothing. Exits quietly where it can't."""
+    if (reason := support.why_no_simulator()) is not None:
+        print(f"\nGPU scopes were not timed: {reason}")
+        sys.exit()
+    support.gpus.without_nvml()
+    nullcuda.install(4)
+    cupy = importlib.import_module("cupy")
+    cupy.cuda.runtime.setDevice(0)
+    return cupy
 
 
 def statement(code, names, number, inside=None):

@@ -17,10 +17,12 @@ EXAMPLES = ROOT / "docs" / "examples"
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-def test_500_concurrent_requests_allocate_where_they_asked(simulated, loop):
+def test_500_concurrent_requests_allocate_where_they_asked(simulated, loop, request):
     uvicorn, *_ = need("uvicorn"), need("fastapi"), need(loop)
 
-    app = runpy.run_path(str(EXAMPLES / "service.py"))["app"]
+    example = runpy.run_path(str(EXAMPLES / "service.py"))
+    request.addfinalizer(example["patch"].undo)
+    app = example["app"]
     server = uvicorn.Server(uvicorn.Config(app, loop=loop, ws="none", log_level="warning"))
 
     async def get(address, path):
@@ -50,6 +52,9 @@ def test_500_concurrent_requests_allocate_where_they_asked(simulated, loop):
             thread.join(WAIT)
     counts = collections.Counter((reply["asked"], reply["landed"]) for reply in replies)
     assert counts == {(f"cuda:{gpu}", f"cuda:{gpu}"): 125 for gpu in range(4)}
+    assert all(
+        0 != reply["stream"] == reply.get("stream_before", reply["stream"]) for reply in replies
+    )
 
 
 def test_synchronous_dependency_warns_and_frees_its_thread(simulated):

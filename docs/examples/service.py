@@ -11,13 +11,14 @@ from fastapi import Depends, FastAPI
 
 import devicestack as ds
 
+patch = ds.patch_threads()  # so that scopes reach FastAPI's own threads
 app = FastAPI()
 turns = itertools.cycle(ds.try_all_gpus())
 
 
 async def on_next_device():
     """It must be `async def`: FastAPI runs a plain `def` in a context that it throws away."""
-    with next(turns) as device:
+    with ds.device(next(turns), stream="new") as device:
         yield device
 
 
@@ -27,13 +28,18 @@ Assigned = Annotated[ds.Device, Depends(on_next_device)]
 def infer(device):
     """Stands for your model. It calls CuPy directly, and knows nothing of scopes."""
     module = ds.get_array_module(device.xp.empty(0))
-    return {"asked": str(device), "landed": str(ds.get_device_from_array(module.zeros(16)))}
+    return {
+        "asked": str(device),
+        "landed": str(ds.get_device_from_array(module.zeros(16))),
+        "stream": module.cuda.get_current_stream().ptr if hasattr(module, "cuda") else None,
+    }
 
 
 @app.get("/async")
 async def async_endpoint(device: Assigned):
-    await asyncio.sleep(0.001)  # other requests run here, on their own GPUs
-    return infer(device)
+    result = infer(device)
+    await device.wait()  # other requests run here, on their own GPUs and streams
+    return {**infer(device), "stream_before": result["stream"]}
 
 
 @app.get("/offloaded")
@@ -42,6 +48,5 @@ async def offloaded_endpoint(device: Assigned):
 
 
 @app.get("/sync")
-@ds.device(None)  # FastAPI's own threads get the scope, but not yet its GPU
 def sync_endpoint(device: Assigned):
     return infer(device)

@@ -1,5 +1,7 @@
 """Device scopes for CuPy that hold in every thread and across every `await`."""
 
+import sys
+
 from ._core.choice import as_device
 from ._core.device import Device, DummyDevice, cpu, gpu
 from ._core.resolve import (
@@ -9,7 +11,7 @@ from ._core.resolve import (
     get_device_from_id,
     set_default_device,
 )
-from ._core.scope import device, device_stack
+from ._core.scope import Scope, device, device_stack
 from ._errors import (
     DeviceError,
     DeviceMismatchError,
@@ -19,10 +21,11 @@ from ._errors import (
 )
 from ._names.spec import DeviceSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The upper layers load at first use, which keeps `import devicestack` fast.
 _LAZY = {
+    "._typing": ("DeviceLike",),
     "._hardware.gpus": (
         "DeviceInfo",
         "check_cuda_available",
@@ -35,7 +38,9 @@ _LAZY = {
         "try_all_gpus",
         "try_gpu",
     ),
-    "._threads": ("Thread", "ThreadPoolExecutor", "bind"),
+    "._threads.bound": ("bind",),
+    "._threads.patch": ("patch_threads",),
+    "._threads.pool": ("Thread", "ThreadPoolExecutor"),
     "._arrays.namespace": ("xp",),
     "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
@@ -43,6 +48,19 @@ _LAZY = {
     "._loader.loader": ("DeviceLoader",),
     "._loader.sample": ("sample_rng",),
 }
+
+
+def _publish(value: object) -> object:
+    """Make a function pickle by its public name."""
+    if type(value) is type(_publish):
+        value.__module__ = __name__
+    return value
+
+
+for _value in list(globals().values()):
+    _publish(_value)
+# The pickles of release 0.1.0 look for the hardware functions under this name.
+sys.modules[f"{__name__}._core.hardware"] = sys.modules[__name__]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +83,10 @@ if TYPE_CHECKING:
     from ._loader.loader import DeviceLoader
     from ._loader.sample import sample_rng
     from ._parallel import map_devices, split_and_load
-    from ._threads import Thread, ThreadPoolExecutor, bind
+    from ._threads.bound import bind
+    from ._threads.patch import patch_threads
+    from ._threads.pool import Thread, ThreadPoolExecutor
+    from ._typing import DeviceLike
 else:
 
     def __getattr__(name):
@@ -75,7 +96,7 @@ else:
             return import_module(".testing", __name__)
         for module, names in _LAZY.items():
             if name in names:
-                value = globals()[name] = getattr(import_module(module, __name__), name)
+                value = globals()[name] = _publish(getattr(import_module(module, __name__), name))
                 return value
         raise AttributeError(f"module 'devicestack' has no attribute {name!r}")
 
@@ -83,18 +104,20 @@ else:
         return sorted({*__all__, "__version__", "testing"})
 
 
-del TYPE_CHECKING
+del TYPE_CHECKING, sys
 
 __all__ = [
     "Device",
     "DeviceError",
     "DeviceInfo",
+    "DeviceLike",
     "DeviceLoader",
     "DeviceMismatchError",
     "DeviceSpec",
     "DeviceUnavailableError",
     "DummyDevice",
     "InvalidDeviceError",
+    "Scope",
     "ScopeWarning",
     "Thread",
     "ThreadPoolExecutor",
@@ -118,6 +141,7 @@ __all__ = [
     "map_devices",
     "num_gpus",
     "numpy_fallback",
+    "patch_threads",
     "resolve_devices",
     "sample_rng",
     "set_default_device",

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from . import _backends
-from ._arrays import marks, move
 from ._arrays.transfer import to_device
 from ._checks import as_integer, check_callable, import_numpy
-from ._core import carry
+from ._core.carry import Handoff
 from ._core.choice import existing
 from ._core.device import Device
-from ._data import tree as trees
-from ._data.location import HOST, locate
+from ._data.location import locate
 from ._errors import quote, type_name
 from ._hardware.gpus import device_list
+from ._threads.starting import bare
 
 T = TypeVar("T")
 
@@ -83,16 +83,15 @@ def map_devices(
             )
     for target in targets:
         existing(target)
-    carry.capture()
-    queued = _marks_of_queued_work(targets, columns)
+    handoff = Handoff(contextvars.copy_context(), beside=True)
     calls = [
-        _Call(fn, target, [column[row] for column in columns], queued)
+        _Call(handoff, functools.partial(fn, *[column[row] for column in columns]), target)
         for row, target in enumerate(targets)
     ]
     started = []
     try:
         for call in calls:
-            call.start()
+            bare(call.start)
             started.append(call)
     finally:
         for call in started:
@@ -103,50 +102,16 @@ def map_devices(
     return [call.result for call in calls]
 
 
-def _marks_of_queued_work(targets: list[Device], columns: list[list[Any]]) -> dict[int, Any]:
-    if _backends.active.peek() is None:  # a thread with no context has queued nothing
-        return {}
-    gpus = {target.id for target in targets}
-    gpus.update(leaf.device.id for leaf in _leaves(columns) if move.is_gpu_array(leaf))
-    return marks.take(sorted(gpus - {HOST}))
-
-
-def _leaves(value: Any) -> list[Any]:
-    try:
-        return trees.flatten(value)[0]
-    except ValueError:  # arguments may be anything, cycles included
-        return []
-
-
 class _Call(threading.Thread):
-    def __init__(
-        self, function: Callable[..., Any], device: Device, args: list[Any], queued: dict[int, Any]
-    ) -> None:
+    def __init__(self, handoff: Handoff, work: Callable[[], Any], device: Device) -> None:
         super().__init__(name=f"devicestack-map-{device}", daemon=True)
         self.result: Any = None
         self.error: BaseException | None = None
-        self._call = function, device, args, queued
-        self._caller = contextvars.copy_context()
+        self._handoff, self._work, self._device = handoff, work, device
 
     def run(self) -> None:
         try:
-            self.result = self._caller.run(self._work, *self._call)
+            self.result = self._handoff.run(self._work, self._device)
         except BaseException as error:
-            error.add_note(f"raised by map_devices on {_backends.label(self._call[1].id)}")
+            error.add_note(f"raised by map_devices on {_backends.label(self._device.id)}")
             self.error = error
-
-    @staticmethod
-    def _work(
-        function: Callable[..., Any], device: Device, args: list[Any], queued: dict[int, Any]
-    ) -> Any:
-        backend = _backends.active
-        marks.follow(queued)
-        if device.id >= 0:
-            backend.switch(device.id)  # for good, so that leaving the scope does not visit GPU 0
-        with device:
-            carry.settle(backend.peek())
-            try:
-                return function(*args)
-            finally:
-                if device.id >= 0:
-                    marks.finish(device.id)

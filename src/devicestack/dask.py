@@ -17,11 +17,12 @@ except ModuleNotFoundError as _error:
     _error.add_note("devicestack.dask needs Dask's scheduler: pip install distributed")
     raise
 
-from ._core import carry
+from ._core.carry import Job
 from ._core.device import Device, from_id
 from ._core.resolve import set_default_device
 from ._errors import DeviceUnavailableError
 from ._hardware.gpus import check_cuda_available, count_or_explain
+from ._threads.starting import bare
 
 __all__ = ["DevicePlugin"]
 
@@ -84,7 +85,7 @@ def _bind_tasks(worker: Any, device: Device) -> None:
 
 
 def _submit(submit: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return submit(carry.ExecutorJob(function), *args, **kwargs)
+    return bare(submit, Job(function), *args, **kwargs)
 
 
 def _warning() -> dict[str, bytes]:

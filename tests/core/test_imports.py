@@ -1,7 +1,9 @@
 """What `import devicestack` costs and exposes, and how its layers depend on each other."""
 
 import ast
+import graphlib
 import importlib.util
+import re
 
 import pytest
 
@@ -10,10 +12,11 @@ from support import ROOT, python
 
 SOURCE = ROOT / "src" / "devicestack"
 LAYERS = [
-    ["_values"],
+    ["_errors", "_checks", "_names", "_data", "_typing", "_waiting"],
     ["_backends"],
-    ["_core.default", "_core.stack"],
+    *([f"_core.{name}"] for name in ("stack", "thread", "streams", "carry", "loops")),
     ["_core"],
+    ["_hardware"],
     ["_arrays", "_threads"],
     ["_loader", "_parallel"],
     ["_edges", "testing", "dask", "__main__", "__init__"],
@@ -58,6 +61,29 @@ def test_imports_point_down_the_layers():
                 upward.add((module, rest))
     assert upward == {("_core.device", "_arrays.namespace.for_device")}  # dev.xp
     assert cupy_users == {"_backends.cuda"}
+
+
+def test_no_import_circle_even_through_lazy_imports():
+    modules = {}
+    for path in SOURCE.rglob("*.py"):
+        name = ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
+        modules[name.removesuffix(".__init__")] = path
+
+    def module_of(name):
+        return name if name in modules or "." not in name else module_of(name.rpartition(".")[0])
+
+    graph = {
+        name: {module_of(each) for each in imports(path)} & modules.keys() - {name}
+        for name, path in modules.items()
+    }
+    graph["devicestack._core.device"].remove("devicestack._arrays.namespace")  # dev.xp
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_only_one_module_moves_a_thread():
+    moves = re.compile(r"(backend|active|owner)\.(switch|restore|enter|leave)\(\w|setDevice")
+    files = [path for path in SOURCE.rglob("*.py") if "_backends" not in path.parts]
+    assert [path.name for path in files if moves.search(path.read_text())] == ["thread.py"]
 
 
 def test_all_is_what_the_package_offers():

@@ -277,3 +277,13 @@ def test_random_programs_follow_a_plain_model(gpus, actions):
             assert gpus.both() == (opened[-1][1] if opened else default, cuda)
 
     in_thread(play)
+
+
+@pytest.mark.parametrize("scope", [ds.device(1), ds.device("cpu"), ds.device(None), ds.gpu(1)])
+def test_async_with_names_the_cure(scope):
+    async def work():
+        async with scope:
+            pass
+
+    with pytest.raises(TypeError, match="Use a plain `with"):
+        work().send(None)

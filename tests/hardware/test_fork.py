@@ -58,11 +58,11 @@ def test_real_fork_after_cuda_started(start):
 def test_child_can_leave_an_inherited_scope_and_finds_no_lock_held():
     script = """
         import os, threading, devicestack as ds
-        from devicestack._core import default
-        from devicestack._core.hooks import suspension
+        from devicestack._core import stack
+        from devicestack._core.loops import suspension
         held, done = threading.Event(), threading.Event()
         def hold():
-            with default.process._lock, suspension._lock:
+            with stack.process._lock, suspension._lock:
                 held.set()
                 done.wait()
         with ds.device(1):

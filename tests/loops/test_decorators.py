@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import contextvars
 import functools
 import gc
@@ -237,3 +238,91 @@ def test_async_generator(gpus, run):
     gc.collect()
     one = (gpus[1], gpus[1])
     assert seen == ["sent", one, None, one, one]
+
+
+def wrapped(function):
+    return functools.wraps(function)(lambda *args: function(*args))
+
+
+@pytest.mark.parametrize("how", ["decorator", "bind"])
+def test_things_that_return_generators(gpus, how):
+    def cover(function):
+        return ds.device(gpus[1])(function if how == "decorator" else ds.bind)
+
+    def covered(function):
+        return cover(function) if how == "decorator" else cover(None)(function)
+
+    seen = []
+
+    def body():
+        try:
+            seen.append((yield gpus.both()))
+            yield gpus.both()
+        finally:
+            seen.append(gpus.both())
+
+    async def async_body():
+        await asyncio.sleep(0)
+        yield gpus.both()
+
+    async def consume():
+        async with covered(contextlib.asynccontextmanager(async_body))() as found:
+            return [found, gpus.both(), *[each async for each in covered(wrapped(async_body))()]]
+
+    def primed():
+        running = body()
+        next(running)
+        return running
+
+    one = (gpus[1], gpus[1])
+    for function in (wrapped(body), lambda: body()):
+        running = covered(function)()
+        assert (next(running), gpus.both()) == (one, (-1, 0))
+        running.close()
+    assert covered(primed)().send("sent") == one
+    assert seen == [one, one, "sent", one]
+    with covered(contextlib.contextmanager(lambda: (gpus.both() for _ in "a")))() as found:
+        assert (found, gpus.both()) == (one, (-1, 0))
+    assert asyncio.run(consume()) == [one, (-1, 0), one]
+
+
+def test_returning_a_generator_that_others_hold_does_not_close_it(virtual):
+    shared = (number for number in range(3))
+    get = ds.device(1)(lambda: shared)
+    assert [next(get()) for _ in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("id", [-1, 1])
+def test_use_or_a_leaked_scope_inside_a_decorated_call(virtual, id):
+    def leaky():
+        with ds.device(3):
+            yield
+
+    @ds.device(id)
+    def call(action):
+        return action(), virtual.both()
+
+    for _ in range(2):
+        assert call(ds.gpu(2).use) == (None, (2, 2))
+        assert (virtual.both(), call(virtual.both)[1]) == ((-1, 0), (id, max(id, 0)))
+        leaked = leaky()
+        with pytest.warns(ds.ScopeWarning):
+            call(leaked.__next__)
+        assert (virtual.both(), len(ds.device_stack())) == ((3, 3), 1)
+        leaked.close()
+        assert (virtual.both(), ds.device_stack()) == ((-1, 0), ())
+
+
+def test_scope_inside_a_bound_call_leaves_the_loop_where_it_was(virtual, run):
+    def work():
+        with ds.device(2):
+            pass
+
+    async def main():
+        for _ in range(2):
+            bound()
+            await asyncio.sleep(0)
+            assert virtual.both() == (-1, 0)
+
+    bound = ds.device(1)(ds.bind)(work)
+    run(main())

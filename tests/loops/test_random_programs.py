@@ -1,7 +1,10 @@
-"""Random programs of tasks, threads, scopes and cancellations, checked at every step."""
+"""Random programs of tasks, threads, scopes, streams and garbage, checked at every step."""
 
 import asyncio
+import contextlib
+import gc
 import sys
+from typing import NamedTuple
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,14 +14,46 @@ from support import eager_factory
 
 IDS = st.integers(-1, 3)
 LEAVES = st.tuples(
-    st.sampled_from(["sleep", "sleep", "to_thread", "timer", "use"]), IDS, st.just([])
+    st.sampled_from(["sleep", "sleep", "to_thread", "timer", "use", "litter", "collect"]),
+    IDS,
+    st.just([]),
 )
-BLOCKS = st.sampled_from(["scope", "scope", "decorated", "task", "cancelled", "thread", "none"])
+BLOCKS = st.sampled_from(
+    "scope scope decorated task cancelled thread none exit_stack stream stream bound".split()
+)
 PROGRAMS = st.recursive(
     st.lists(LEAVES, max_size=3),
     lambda inner: st.lists(LEAVES | st.tuples(BLOCKS, IDS, inner), max_size=4),
     max_leaves=25,
 )
+
+
+class State(NamedTuple):
+    device: int
+    gpu: int
+    streams: tuple = (0, 0, 0, 0)  # each GPU's
+
+    def entering(self, id):
+        return self._replace(device=id, gpu=id if id >= 0 else self.gpu)
+
+
+def litter(id):
+    """Leave a generator and a task, each inside a scope, for the collector."""
+
+    @ds.device(id)
+    def generator():
+        with ds.as_device(id):
+            yield
+
+    async def task():
+        async with contextlib.AsyncExitStack() as exits:
+            exits.enter_context(ds.as_device(id))
+            await asyncio.get_running_loop().create_future()
+
+    cycle = [generator()]
+    cycle.append(cycle)
+    next(cycle[0])
+    asyncio.create_task(task())._log_destroy_pending = False
 
 
 @settings(max_examples=120)
@@ -27,16 +62,16 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
     wrong = []
 
     def check(state):
-        if gpus.both() != state:
-            wrong.append((state, gpus.both()))
+        if (found := State(*gpus.both(), gpus.streams())) != state:
+            wrong.append((state, found))
 
     async def play(program, state):
-        """`state` is the expected (device, GPU). Returns it, because `use()` changes it."""
+        """Returns the expected state, because `use()` changes it."""
         tasks = []
         try:
             for action, number, body in program:
                 id = number if number < 0 else gpus[number]
-                inner = (id, id if id >= 0 else state[1])
+                inner = state.entering(id)
                 check(state)
                 if action == "sleep":
                     await asyncio.sleep(0)
@@ -44,17 +79,30 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
                     await asyncio.to_thread(check, state)
                 elif action == "timer":
                     asyncio.get_running_loop().call_later(0, check, state)
+                elif action == "litter":
+                    litter(id)
+                elif action == "collect":
+                    gc.collect(1)
                 elif action == "use" and id >= 0:
                     ds.gpu(id).use()
                     state = inner
                 elif action == "scope":
-                    with ds.device(id):
+                    with ds.as_device(id):
                         await play(body, inner)
+                elif action == "exit_stack":
+                    with contextlib.ExitStack() as exits:
+                        exits.enter_context(ds.as_device(id))
+                        await play(body, inner)
+                elif action == "stream":
+                    with ds.device(id, stream="new"):
+                        await play(body, inner._replace(streams=with_new_stream(state, id)))
                 elif action == "none":
                     with ds.device(None):
                         state = await play(body, state)
                 elif action == "decorated":
                     await ds.device(id)(play)(body, inner)
+                elif action == "bound":
+                    await ds.device(id)(ds.bind)(play)(body, inner)
                 elif action == "thread":
                     thread = ds.Thread(target=lambda b=body, s=state: run(mended(b, s)))
                     thread.start()
@@ -71,6 +119,13 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
             wrong.extend(t.exception() for t in tasks if not t.cancelled() and t.exception())
         return state
 
+    def with_new_stream(state, id):
+        if id < 0 or gpus.kind == "virtual":
+            return state.streams
+        new = gpus.streams()[id]
+        assert new != 0
+        return (*state.streams[:id], new, *state.streams[id + 1 :])
+
     async def mended(program, state):
         with ds.device(None):
             await play(program, state)
@@ -78,8 +133,8 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
     async def main():
         if eager and sys.version_info >= (3, 12):
             asyncio.get_running_loop().set_task_factory(eager_factory)
-        await asyncio.gather(*(play(program, (-1, 0)) for program in programs))
+        await asyncio.gather(*(play(program, State(-1, 0)) for program in programs))
 
     run(main())
-    check((-1, 0))
+    check(State(-1, 0))
     assert not wrong

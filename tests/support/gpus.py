@@ -1,5 +1,6 @@
 """Simulated GPUs, and one view of virtual, simulated and real ones."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -39,15 +40,34 @@ def need_simulator():
         skip_or_fail(reason, "simgpu")
 
 
+def without_nvml():
+    """It would count this machine's real GPUs."""
+    from devicestack._backends.cuda import nvml
+
+    nvml.LIBRARY = "no-such-library"
+
+
 def simulate(gpus=4, hide_nvml=True):
     import simgpu
 
-    if hide_nvml:  # it would count this machine's real GPUs
-        from devicestack._backends.cuda import nvml
-
-        nvml.LIBRARY = "no-such-library"
+    if hide_nvml:
+        without_nvml()
     support.machine = simgpu.install(gpus)
     return support.machine
+
+
+@functools.cache
+def _spin_kernel(cupy):
+    source = """extern "C" __global__ void spin(long long cycles) {
+        long long began = clock64();
+        while (clock64() - began < cycles);
+    }"""
+    return cupy.RawKernel(source, "spin")
+
+
+def spin(cupy, cycles=100_000_000):
+    """Keep the current stream busy, by default for about 50 ms."""
+    _spin_kernel(cupy)((1,), (1,), (importlib.import_module("numpy").int64(cycles),))
 
 
 class Gpus:
@@ -72,6 +92,19 @@ class Gpus:
 
     def both(self):
         return ds.get_device().id, self.landed()
+
+    def streams(self):
+        """The pointer of the current stream on each of four GPUs; 0 where there is none."""
+        count = 0 if self.kind == "virtual" else self.count
+        return tuple(
+            self.module.cuda.get_current_stream(n).ptr if n < count else 0 for n in range(4)
+        )
+
+    def stall(self, stream=None):
+        """Hold a stream back, so that a missing wait shows. Simulated ones are always late."""
+        if self.kind == "real":
+            with stream or self.module.cuda.get_current_stream():
+                spin(self.module)
 
     def set_raw(self, gpu):
         if self.kind == "virtual":

@@ -7,9 +7,9 @@ from typing import Any
 
 from .. import _backends
 from .._checks import import_numpy
-from .._core.binding import On
 from .._core.choice import current
 from .._core.device import Device, from_id
+from .._core.thread import on_gpu
 from .._data.location import HOST, locate, order_of
 from . import move
 from .transfer import to_device
@@ -21,7 +21,9 @@ def find(device: Device, path: str) -> Any:
 
 
 def run(device: Device, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with On(device.id):
+    if device.id < 0:
+        return find(device, path)(*args, **kwargs)
+    with on_gpu(device.id):
         return find(device, path)(*args, **kwargs)
 
 
@@ -78,7 +80,9 @@ def _astype(target: Device | None, path: str, array: Any, args: Any, kwargs: Any
     source = locate(array)
     target = target or from_id(HOST if source is None else source)
     array = to_device(array, target)
-    with On(target.id):
+    if target.id < 0:
+        return array.astype(*args, **kwargs)
+    with on_gpu(target.id):
         return array.astype(*args, **kwargs)
 
 

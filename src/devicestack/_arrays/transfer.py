@@ -7,9 +7,11 @@ from numbers import Number
 from typing import Any
 
 from .. import _backends
-from .._core.binding import On
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
+from .._core.entry import run_under
+from .._core.stack import detached, variable
+from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._data.location import HOST, array_types, is_numpy_scalar, locate
 from .._errors import InvalidDeviceError, quote, type_name
@@ -50,8 +52,8 @@ def to_device(tree: Any, device: object = None, *, copy: bool = False) -> Any:
         moved.clear()
         traceback.clear_frames(error.__traceback__)
         if isinstance(error, MemoryError) and target.id >= 0:
-            with On(target.id):
-                _backends.active.memory().release(wait=True)
+            with on_gpu(target.id) as memory:
+                memory.release(wait=True)
         raise
 
 
@@ -102,8 +104,9 @@ def _plan(
 def _move(leaf: Any, source: int | None, target: Device) -> Any:
     if source is not None:
         return move.copy_to(leaf, source, target.id)
-    with On(target.id):
-        result = leaf.__to_device__(target)
+    top = detached(variable.get())
+    where = top.target if target.id < 0 else (target.id, top.target[1])
+    result = run_under(top, where, leaf.__to_device__, (target,), {})
     if result is None:
         raise TypeError(f"{type_name(leaf)}.__to_device__ returned None. Return the moved object.")
     return result

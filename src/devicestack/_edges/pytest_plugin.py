@@ -12,7 +12,7 @@ import pytest
 import devicestack
 
 from .._checks import as_integer
-from .._core import stack
+from .._core import repair, stack
 
 _MARKERS = (
     "gpu(n=1): skip unless n GPUs are usable; with --require-gpus, fail instead",
@@ -130,10 +130,9 @@ def _close_leaks(before: stack.Frame) -> list[devicestack.Device | None]:
     top = stack.variable.get()
     if top is before:
         return []
-    frames = list(stack.frames(top))
-    leaked = frames[: max(len(frames) - len(list(stack.frames(before))), 0)]
+    frames = [frame for frame in stack.frames(top) if frame.caller is not None]
+    kept = sum(frame.caller is not None for frame in stack.frames(before.parent or before))
+    leaked = frames[: max(len(frames) - kept - (before.parent is not None), 0)]
     for frame in leaked:
-        stack.variable.set(frame.parent)
-        if (binding := stack.binding_of(frame)) is not None:
-            binding.undo(frame.parent)
+        repair.abandon(frame)
     return [frame.device for frame in reversed(leaked)]

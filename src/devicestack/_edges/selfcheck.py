@@ -11,7 +11,7 @@ from .._checks import import_numpy
 from .._core.device import Device, DummyDevice
 from .._core.resolve import get_device, get_device_from_array
 from .._hardware.gpus import current_gpu, try_all_gpus
-from .._threads import ThreadPoolExecutor
+from .._threads.pool import ThreadPoolExecutor
 
 Check = dict[str, Any]
 

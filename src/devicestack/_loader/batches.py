@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _backends
-from .._arrays import marks, move
+from .._arrays import move
 from .._arrays.transfer import moves_itself, to_device
 from .._checks import import_numpy
-from .._core.binding import On
 from .._core.device import Device
+from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._data.location import HOST, host_types, is_numpy_scalar, locate
 from .._parallel import split_points
@@ -187,7 +187,8 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
             leaves[at] = to_device(leaf, device)
             if target != HOST and (leaves[at] is not leaf or moves_itself(leaf)):
                 # It moved on this worker's stream, which the consumer can't see.
-                marks.finish(target)
+                with on_gpu(target) as memory:
+                    memory.finish(memory.mark())
             continue
         source = locate(leaf)
         if source is None or source == target == HOST or is_numpy_scalar(leaf):
@@ -203,7 +204,7 @@ def _part(device: Device, leaves: list[Any], shape: trees.Shape, own: bool) -> P
         memory = _backends.active.memory()
         if source != HOST:
             leaf = leaf if source == target else move.copy_to(leaf, source, target)
-            with On(target):
+            with on_gpu(target):
                 leaves[at] = memory.pack(leaf)
                 ready = memory.mark()
         elif not own:

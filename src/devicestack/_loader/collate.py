@@ -8,7 +8,7 @@ from typing import Any
 from .. import _backends
 from .._arrays import move
 from .._checks import import_numpy
-from .._core.binding import On
+from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._data.location import HOST, locate
 from .._errors import DeviceMismatchError, type_name
@@ -152,5 +152,5 @@ def _gpu_arrays(field: Field, gpu: int) -> Any:
         if (reason := move.obstacle(value, gpu, gpu)) is not None:
             path = trees.path_of(field.shape, field.position, "item")
             raise TypeError(f"Cannot collate {path}: {reason}")
-    with On(gpu):
-        return _backends.active.memory().stack(field.values, _dtype(field, field.values))
+    with on_gpu(gpu) as memory:
+        return memory.stack(field.values, _dtype(field, field.values))

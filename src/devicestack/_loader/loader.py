@@ -11,8 +11,8 @@ from numbers import Real
 from typing import Any, Literal, Self
 
 from .._checks import as_integer, check_callable, check_integer
-from .._core import carry
 from .._core.choice import as_device, existing
+from .._core.thread import read_default
 from .._errors import quote, type_name
 from .._hardware import launcher
 from .._hardware.gpus import device_list
@@ -85,7 +85,7 @@ class DeviceLoader:
         targets = [_check_device(device)] if devices is None else device_list(devices)
         self._splits = devices is not None
         self._gpus = [existing(target).id for target in targets if target.id >= 0]
-        carry.capture()
+        read_default()
         self._context = contextvars.copy_context()
         batched = batch_size is not None
         self._maker = Maker(source, transform, collate, batched, targets, self._order.seed)

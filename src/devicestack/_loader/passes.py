@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from .._arrays import marks
-from .._core import carry
-from .._core.binding import On
+from .._core.carry import Handoff
+from .._core.entry import run_under
 from .._core.stack import variable, wanted
-from .._core.steps import Carried
 from .._data.tree import rebuild
 from . import waiting
 from .production import Production
@@ -118,7 +116,7 @@ class Pass:
             return
         first = loading = Stage("loader", loader._workers, production.load)
         self._workers = Workers(production.stopped)
-        setup = _worker_setup(loader._gpus)
+        setup = _worker_setup(loader)
         self._workers.start(loading, loader._context, setup)
         if production.reads:
             # One thread reads an iterable, which may hold a lock or a connection between items.
@@ -205,18 +203,16 @@ def _samples(job: Job) -> str:
     return "" if job.samples is None else f", which starts with sample {job.samples[0]}"
 
 
-def _worker_setup(gpus: list[int]) -> Any:
+def _worker_setup(loader: DeviceLoader) -> Any:
     """Workers bind a GPU that the user named, and follow what the consumer has queued there."""
-    queued = marks.take(gpus)
-
-    def setup() -> None:
-        marks.follow(queued)
-        carry.settle(gpus[0] if gpus else None)
-
-    return setup
+    handoff = Handoff(loader._context, beside=True)
+    return lambda: (
+        variable.set(handoff.top)
+        and handoff.begin(handoff.top, loader._gpus[0] if loader._gpus else None)
+    )
 
 
 def _run_like_a_worker(context: contextvars.Context, gpus: list[int], work: Any) -> None:
     top = context.run(variable.get)
-    with On(gpus[0]) if gpus and wanted(top) is None else contextlib.nullcontext():
-        Carried(top)(context.run, work)
+    gpu = gpus[0] if gpus and wanted(top) is None else top.target[0]
+    run_under(top, (gpu, ()), context.run, (work,), {})

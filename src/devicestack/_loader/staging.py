@@ -6,7 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from .. import _backends
-from .._core.binding import On
+from .._core.thread import on_gpu
 from .._data import tree as trees
 from .batches import Part
 
@@ -37,7 +37,7 @@ class Staged:
             if not part.to_copy:
                 continue
             memory = self._backend.memory()
-            with On(part.device.id):
+            with on_gpu(part.device.id):
                 earlier = self._copies.get(at)
                 if earlier is not None and earlier.stream == memory.stream():
                     continue
@@ -54,7 +54,7 @@ class Staged:
             leaves = part.leaves
             if part.to_copy:
                 copy = self._copies[at]
-                with On(part.device.id):
+                with on_gpu(part.device.id):
                     self._backend.memory().wait(copy.done)
                 leaves = leaves.copy()
                 for leaf, array in zip(part.to_copy, copy.arrays, strict=True):
@@ -69,5 +69,5 @@ class Staged:
             return
         while self._copies and self._backend is _backends.active and self._backend.count():
             at, copy = self._copies.popitem()
-            with On(self._parts[at].device.id):
+            with on_gpu(self._parts[at].device.id):
                 self._backend.memory().wait(copy.done, copy.stream)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from . import visibility
-from .devices import NOT_INITIALISED, CudaBackend
+
+if TYPE_CHECKING:
+    from .devices import CudaBackend
 
 _FORKED = (
     "CUDA had started before this process was made by fork, and cannot run in the child."
@@ -52,7 +55,7 @@ def _why_none(backend: CudaBackend) -> str:
     if backend.started or visibility.count_without_cuda() != 0:
         error = backend.count_with_cuda()[1]
     status = getattr(error, "status", 100) if error else 100
-    if status == NOT_INITIALISED:
+    if status == 3:  # not initialised
         return f"CUDA failed to start ({error}). The usual cause: {_FORKED}"
     late = backend.late_visibility()
     setting = late[0] if late else os.environ.get(visibility.VARIABLE)

@@ -140,8 +140,8 @@ class CudaMemory:
     def stream(self) -> Any:
         return cupy.cuda.get_current_stream()
 
-    def mark(self) -> Any:
-        event = cupy.cuda.Event(disable_timing=True)
+    def mark(self, sleeping: bool = False) -> Any:
+        event = cupy.cuda.Event(block=sleeping, disable_timing=True)
         event.record(self.stream())
         return event
 

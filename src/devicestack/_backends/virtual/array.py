@@ -8,14 +8,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ... import _backends
 from ..._errors import DeviceMismatchError, DeviceUnavailableError
-from .devices import VirtualBackend, VirtualDevice
+
+if TYPE_CHECKING:
+    from .devices import VirtualBackend, VirtualDevice
 
 DTYPES = "?bhilqBHILQefdFD"
 _HOST_ATTRIBUTES = frozenset(
@@ -36,12 +38,12 @@ _QUESTIONS = (numpy.shape, numpy.ndim, numpy.size)
 
 
 def backend() -> VirtualBackend:
-    if not isinstance(_backends.active, VirtualBackend):
+    if not _backends.active.virtual:
         raise DeviceUnavailableError(
             "This needs a virtual GPU, but the virtual_gpus() block has ended."
             " Call to_cpu() on the arrays that you want to keep."
         )
-    return _backends.active
+    return cast("VirtualBackend", _backends.active)
 
 
 def _on_host(name: str) -> Callable[..., Any]:
@@ -77,7 +79,7 @@ class ndarray(NDArrayOperatorsMixin):
 
     @property
     def device(self) -> VirtualDevice:
-        return VirtualDevice(self._backend, self._gpu)
+        return self._backend.device(self._gpu)
 
     def get(self, stream: Any = None, order: str = "C", out: Any = None) -> Any:
         if out is None:

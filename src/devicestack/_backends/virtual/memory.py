@@ -42,7 +42,7 @@ class VirtualMemory:
     def stream(self) -> Any:
         return None
 
-    def mark(self) -> Any:
+    def mark(self, sleeping: bool = False) -> Any:
         return None
 
     def wait(self, mark: Any, stream: Any = None) -> None:

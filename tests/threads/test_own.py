@@ -138,3 +138,62 @@ def test_job_gets_its_submitters_context_and_nothing_from_an_earlier_job(gpus):
         gpus.set_raw(gpus[2])
         assert pool.submit(gpus.both).result() == (-1, gpus[2])
         assert pool.submit(dict, fn=1, function=2).result() == {"fn": 1, "function": 2}
+
+
+def on_every_worker(pool, count, look):
+    together = threading.Barrier(count, timeout=WAIT)
+    return sorted(pool.map(lambda _: (together.wait(), look())[1], range(count)))
+
+
+@pytest.mark.parametrize("default", [None, 3])
+@pytest.mark.parametrize("how", ["use", "raw"])
+def test_initializers_choice_stands_unless_the_submitter_has_one(gpus, how, default):
+    gpus.need(4)
+    ds.set_default_device(default)
+    turns = iter([1, 2])
+    choose = (lambda id: ds.gpu(id).use()) if how == "use" else gpus.set_raw
+    with ds.ThreadPoolExecutor(2, initializer=lambda: choose(next(turns))) as pool:
+        for _ in range(2):
+            expected = [(-1 if (how, default) == ("raw", None) else id, id) for id in (1, 2)]
+            assert on_every_worker(pool, 2, gpus.both) == expected
+            with ds.device(0):
+                assert on_every_worker(pool, 2, gpus.both) == [(0, 0)] * 2
+
+
+def test_pool_with_devices(gpus):
+    with ds.device(gpus[3]), ds.ThreadPoolExecutor(devices=[gpus[1], gpus[2], "cpu"]) as pool:
+        expected = [(-1, gpus[3]), (gpus[1], gpus[1]), (gpus[2], gpus[2])]
+        assert on_every_worker(pool, 3, gpus.both) == sorted(expected)
+    with ds.ThreadPoolExecutor(4, devices=[gpus[1], gpus[2]]) as pool:
+        assert on_every_worker(pool, 4, gpus.landed) == sorted([gpus[1], gpus[2]] * 2)
+    with pytest.raises(ValueError, match="max_workers=1"):
+        ds.ThreadPoolExecutor(1, devices=["cpu", 0])
+    with pytest.raises(ds.DeviceUnavailableError):
+        ds.ThreadPoolExecutor(devices=[64])
+
+
+def test_uneven_jobs_go_to_the_free_gpu(virtual):
+    release, started = threading.Event(), threading.Event()
+
+    def slow():
+        started.set()
+        return release.wait(WAIT) and virtual.landed()
+
+    with ds.ThreadPoolExecutor(devices=[1, 2]) as pool:
+        busy = pool.submit(slow)
+        assert started.wait(WAIT)
+        quick = {pool.submit(virtual.landed).result() for _ in range(5)}
+        release.set()
+        assert quick == {1, 2} - {busy.result()}
+
+
+def test_pool_with_devices_as_a_loops_executor(virtual, run):
+    async def main():
+        loop, pool = asyncio.get_running_loop(), ds.ThreadPoolExecutor(devices=[2])
+        loop.set_default_executor(pool)
+        with ds.device(1):
+            return await loop.run_in_executor(pool, virtual.both), await asyncio.to_thread(
+                virtual.both
+            )
+
+    assert run(main()) == ((2, 2), (2, 2))

@@ -1,0 +1,69 @@
+"""Decide what a thread has when it starts: what its starter had, or nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .._core.carry import Handoff
+from .._core.stack import EMPTY, variable
+from .._errors import DeviceUnavailableError
+
+
+class _Starting(threading.local):
+    workers = False  # whether this thread is inside `bare`
+
+
+starting = _Starting()
+
+
+def bare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call something that may start a pool's workers. They must keep nothing of this caller."""
+    before, starting.workers = starting.workers, True
+    token = variable.set(EMPTY) if sys.version_info >= (3, 14) else None  # threads may inherit it
+    try:
+        return function(*args, **kwargs)
+    finally:
+        starting.workers = before
+        if token is not None:
+            variable.reset(token)
+
+
+def start_carrying(thread: threading.Thread, start: Callable[[], None], whole: bool) -> None:
+    """Call `start`, so that the thread gets the caller's scopes, and its `whole` context or not."""
+    # Python 3.14's `Thread(context=...)` beats the caller's.
+    own = getattr(thread, "_context", None) if sys.version_info >= (3, 14) else None
+    own = own if isinstance(own, contextvars.Context) else None
+    whole = whole and own is None
+    handoff = Handoff(contextvars.copy_context() if whole else own)
+    # `run` is replaced on the instance, so that a subclass's own is covered too.
+    attributes, run = vars(thread), thread.run
+    before = {"run": attributes["run"]} if "run" in attributes else {}
+
+    def put_back() -> None:
+        attributes.pop("run", None)
+        attributes.update(before)
+
+    def run_once() -> None:
+        put_back()
+        if whole:
+            handoff.run(run)
+            return
+        variable.set(handoff.top)
+        with contextlib.suppress(DeviceUnavailableError):  # the thread may need no GPU
+            handoff.begin(handoff.top)
+        try:
+            run()
+        finally:
+            handoff.end()
+
+    attributes["run"] = run_once
+    try:
+        bare(start) if whole else start()
+    except RuntimeError:
+        put_back()
+        raise

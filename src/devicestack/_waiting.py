@@ -1,0 +1,59 @@
+"""Let a task wait for a thread, under asyncio or Trio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+async def until(subscribe: Callable[[Callable[[], None]], bool], timeout: float | None) -> None:
+    """Wait until another thread calls what `subscribe` is given, or the time is up.
+
+    `subscribe` returns True if there is nothing left to wait for. Other tasks run even then.
+    """
+    trio: Any = sys.modules.get("trio") if asyncio._get_running_loop() is None else None
+    event = trio.Event() if trio else asyncio.Event()
+    if trio:
+        schedule = trio.lowlevel.current_trio_token().run_sync_soon
+    else:
+        schedule = asyncio.get_running_loop().call_soon_threadsafe
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            schedule(event.set)
+
+    if subscribe(wake):
+        await (trio or asyncio).sleep(0)
+    elif trio:
+        with trio.move_on_after(math.inf if timeout is None else timeout):
+            await event.wait()
+    else:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await event.wait()
+
+
+async def in_thread(work: Callable[[], None] | None) -> None:
+    """Wait for `work`, on a daemon thread of its own, so that cancelling leaves nothing waiting."""
+    errors: list[BaseException] = []
+
+    def run(work: Callable[[], None], wake: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
+        wake()
+
+    def start(wake: Callable[[], None]) -> bool:
+        if work is not None:
+            threading.Thread(None, run, "devicestack-wait", (work, wake), daemon=True).start()
+        return work is None
+
+    await until(start, None)
+    if errors:
+        raise errors.pop()
