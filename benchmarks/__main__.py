@@ -9,7 +9,7 @@ import sys
 from . import ROOT
 
 DEFAULT = ["scopes", "gpu_scopes", "loops", "arrays", "loader", "correctness"]
-NAMES = [*DEFAULT, "soak", "gpu"]
+NAMES = [*DEFAULT, "soak"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="name", help=f"any of {NAMES}; default {DEFAULT}")

@@ -1,11 +1,13 @@
-"""Run the same five programs under each installed library's scope, and print who gets them right.
+"""Run the same programs under each installed library's scope, and print who gets them right.
 
 Each judges by where a new array lands. devicestack and CuPy run on simulated GPUs; PyTorch uses
 its `cpu` and `meta` devices, and JAX two CPU devices.
 """
 
 import asyncio
+import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,14 @@ from .harness import optional
 class Library(NamedTuple):
     scope: Callable  # of 0, where arrays land by default, or of 1
     landed: Callable
+    stream_scope: Callable | None = None  # None where it has no stream without a GPU
+    pool: Callable = ThreadPoolExecutor
+
+
+@contextlib.contextmanager
+def patched_pool(workers):
+    with ds.patch_threads(), ThreadPoolExecutor(workers) as pool:
+        yield pool
 
 
 def libraries():
@@ -27,8 +37,12 @@ def libraries():
         support.simulate()
         import cupy
 
-        yield "devicestack", Library(ds.device, lambda: cupy.empty(1).device.id)
-        yield "CuPy", Library(cupy.cuda.Device, lambda: cupy.empty(1).device.id)
+        def landed():
+            return cupy.empty(1).device.id
+
+        ours = Library(ds.device, landed, lambda: ds.device(0, stream="new"), patched_pool)
+        yield "devicestack", ours
+        yield "CuPy", Library(cupy.cuda.Device, landed, lambda: cupy.cuda.Stream(non_blocking=True))
     else:
         print(f"devicestack and CuPy were not run: {support.why_no_simulator()}")
     if torch := optional("torch"):
@@ -116,14 +130,47 @@ def generators(library):
     return (next(running), library.landed()) == (1, 0)
 
 
+def pool_job(library):
+    """A standard pool runs a job from a scope"""
+    with library.pool(1) as pool, library.scope(1):
+        return pool.submit(library.landed).result() == 1
+
+
+def task_streams(library):
+    """Tasks on different streams take turns"""
+    current = sys.modules["cupy"].cuda.get_current_stream
+
+    async def work():
+        with library.stream_scope():
+            mine = current()
+            await asyncio.sleep(0)
+            return current() is mine
+
+    async def main():
+        return await asyncio.gather(work(), work())
+
+    return all(asyncio.run(main()))
+
+
+def pool_streams(library):
+    """A pool's job reads what a stream is writing"""
+    with library.pool(1) as pool, library.stream_scope():
+        array = sys.modules["cupy"].empty(1, "u1")
+        array.data.memset_async(7, 1)
+        return pool.submit(array.get).result()[0] == 7
+
+
 def on_two_threads(work):
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(work, (0, 1)))
 
 
 def verdict(program, library):
+    if program in (task_streams, pool_streams) and library.stream_scope is None:
+        return "not run"
+    wrong = {task_streams: "stream", pool_streams: "bytes"}.get(program, "device")
     try:
-        return "right" if support.in_thread(program, library) else "**wrong device**"
+        return "right" if support.in_thread(program, library) else f"**wrong {wrong}**"
     except Exception as error:
         return f"`{type(error).__name__}`"
 
@@ -131,7 +178,8 @@ def verdict(program, library):
 def main():
     found = dict(libraries())
     print(f"\n| | {' | '.join(found)} |\n|{'---|' * (len(found) + 1)}")
-    for program in (tasks, threads, reentry, shared_object, generators):
+    programs = tasks, threads, reentry, shared_object, generators
+    for program in (*programs, pool_job, task_streams, pool_streams):
         print(f"| {program.__doc__} | {' | '.join(verdict(program, x) for x in found.values())} |")
 
 

@@ -6,15 +6,13 @@ import sys
 import numpy
 
 import devicestack as ds
+import support
+from support.gpus import spin
 
 from .harness import call, optional, race, report, size, statement
 
 BATCH, BATCHES = size(64, 2), size(100, 3)
 IMAGE = (3, 224, 224)
-SPIN = """extern "C" __global__ void spin(long long cycles) {
-    long long began = clock64();
-    while (clock64() - began < cycles);
-}"""
 
 
 class Images:
@@ -85,47 +83,59 @@ def throughput(cupy, torch, images, workers):
 
 
 def overlap(cupy, images):
-    kernel = cupy.RawKernel(SPIN, "spin")
-    loader = ds.DeviceLoader(images, batch_size=BATCH, device=0, workers=8)
+    """Kernels that take little longer than the copies, so that an exposed copy would show."""
+    count, stream = size(24, 3), cupy.cuda.get_current_stream()
+    copy_time = min(bare_copies(cupy, images.stock.nbytes)() for _ in range(3)) / BATCHES
+    spin(cupy, 1)
+    cycles = int(1.5 * copy_time / synchronized(lambda: spin(cupy, 10**8))() * 10**8)
 
     def compute(batches):
-        # Timed from the first batch on, because nothing can hide that one's loading.
-        batches = iter(batches)
+        return synchronized(lambda: [spin(cupy, cycles) for _ in batches])()
+
+    def fed():
+        # Every batch is collated before the clock starts, which leaves only the copies to hide.
+        options = {"batch_size": BATCH, "device": 0, "workers": 2, "prefetch": count}
+        batches = iter(ds.DeviceLoader(images, sampler=range(BATCH * (count + 1)), **options))
         next(batches)
-        cupy.cuda.get_current_stream().synchronize()
-        return synchronized(lambda: [spin() for _ in batches])()
+        for job in batches._window:
+            job.block(None)
+        stream.synchronize()
+        return compute(batches)
 
-    def spin():
-        kernel((1,), (1,), (numpy.int64(20_000_000),))  # about 10 ms
-
-    contestants = {
-        "kernels alone": lambda: compute(range(BATCHES)),
-        "kernels fed by the loader": lambda: compute(loader),
-        "copies alone": bare_copies(cupy, images.stock.nbytes),
-    }
-    times = race(contestants, 5)
-    report("Copies behind a running kernel", times, "ms")
-    alone, fed, copies = map(statistics.median, times.values())
-    print(f"  {1 - (fed - alone) / copies:.0%} of the copy time is hidden")
+    times = race({"kernels alone": lambda: compute(range(count)), "fed by the loader": fed}, 11)
+    report(f"{count} kernels, each 1.5 times as long as a copy", times, "ms")
+    pairs = zip(*times.values(), strict=True)
+    hidden = [1 - (fed - alone) / (count * copy_time) for alone, fed in pairs]
+    print(
+        "  {1:.0%} of the copy time is hidden ({0:.0%} to {2:.0%})".format(
+            *statistics.quantiles(hidden)
+        )
+    )
 
 
-def main():
-    try:
-        ds.set_default_device(0)
-    except ds.DeviceUnavailableError as error:
-        sys.exit(f"The GPU benchmarks need a GPU. {error}")
+def main(section):
+    """`python -m benchmarks.hardware` runs each section in a process of its own."""
+    if rehearsal := support.rehearsed_gpus():
+        support.simulate(rehearsal)
+    ds.set_default_device(0)
     import cupy
 
-    torch = optional("torch")
-    torch = torch if torch and torch.cuda.is_available() else None
     print(f"{ds.device_info(0)}, CuPy {cupy.__version__}")
-    scopes(cupy, torch)
-    transfers(cupy)
-    images = Images()
-    for workers in (2, 8):
-        throughput(cupy, torch, images, workers)
-    overlap(cupy, images)
+    if section == "scopes":
+        scopes(cupy, None)
+    elif section == "transfers":
+        transfers(cupy)
+    elif section == "throughput":
+        for workers in (2, 8):
+            throughput(cupy, None, Images(), workers)
+    elif section == "overlap":
+        print("Not run: it needs a kernel.") if rehearsal else overlap(cupy, Images())
+    elif not rehearsal and (torch := optional("torch")) and torch.cuda.is_available():
+        scopes(cupy, torch)
+        throughput(cupy, torch, Images(), 8)
+    else:
+        print("Not run: it needs PyTorch with CUDA.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

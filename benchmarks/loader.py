@@ -1,6 +1,7 @@
 """The loader on the CPU, with 2 workers and batches of 32, against its peers.
 
-Every contestant loads a batch at a time, in order, and ends with one NumPy array for each batch.
+In the first tables every contestant loads a batch at a time, in order, and ends with one NumPy
+array for each batch.
 """
 
 import collections
@@ -107,12 +108,65 @@ def compare(title, items, contestants):
     report(f"{title}, for each item", per_item, "us", speed=True)
 
 
+def passes(title, length, contestants):
+    def one_pass(make):
+        assert sum(1 for _ in make()) == length // BATCH
+
+    times = race({name: call(lambda m=make: one_pass(m)) for name, make in contestants.items()}, 11)
+    report(
+        f"{title}, for each item",
+        {n: [t / length for t in ts] for n, ts in times.items()},
+        "us",
+        True,
+    )
+
+
+class Lists(Batches):
+    def __getitem__(self, number):
+        items = self.items
+        return list([items[i] for i in range(number * BATCH, (number + 1) * BATCH)])  # noqa: C411
+
+
+def sources():
+    length, options = BATCH * size(2000, 4), {"batch_size": BATCH, "workers": WORKERS}
+    lists, data = Lists(Trivial(length)), optional("torch.utils.data")
+    contestants = {
+        "hand_written_pool": lambda: hand_written_pool(lists),
+        "devicestack": lambda: ds.DeviceLoader(lists.items, collate=list, **options),
+    }
+    if data:
+        contestants["torch_dataloader"] = lambda: data.DataLoader(
+            lists.items, BATCH, num_workers=WORKERS, collate_fn=list
+        )
+    if optional("torchdata"):
+        contestants["torchdata_nodes"] = lambda: torchdata_nodes(lists)
+    passes("Trivial items with collate=list", length, contestants)
+
+    array = numpy.random.default_rng(0).random((length, 8))
+    contestants = {"devicestack": lambda: ds.DeviceLoader(array, shuffle=True, **options)}
+    if data:
+        theirs = {
+            f"DataLoader, {n} workers": lambda n=n: data.DataLoader(
+                array, BATCH, True, num_workers=n
+            )
+            for n in (WORKERS, 0)
+        }
+        passes("A shuffled NumPy array", length, theirs | contestants)
+    if pandas := optional("pandas"):
+        frame = pandas.DataFrame(array)
+        contestants["the same, as a data frame"] = lambda: ds.DeviceLoader(
+            frame, shuffle=True, **options
+        )
+        passes("A shuffled array of 8 columns", length, contestants)
+
+
 def main():
     libraries = {"torch": torch_dataloader, "torchdata": torchdata_nodes, "spdl": spdl}
     peers = [make for name, make in libraries.items() if optional(name)]
     trivial, heavy = Trivial(BATCH * size(3000, 4)), Heavy(BATCH * size(40, 2))
     compare("Trivial items", trivial, [hand_written_pool, devicestack, *peers])
     compare("NumPy work, 600 KB", heavy, [plain_loop, hand_written_pool, devicestack, *peers])
+    sources()
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         pure = PurePython(BATCH * size(400, 2))
         compare("Pure Python, without the GIL", pure, [plain_loop, hand_written_pool, devicestack])

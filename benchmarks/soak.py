@@ -85,6 +85,37 @@ def tasks(cupy, module):
         verdict(title, **in_rounds(lambda: runner.run(main())))
 
 
+def new_streams(cupy, machine):
+    count, entries = 64, size(157, 2)
+    pool, held = cupy.get_default_memory_pool(), []
+
+    async def work(together):
+        wrong = 0
+        for _ in range(entries):
+            with ds.device(1, stream="new"):
+                stream, array = cupy.cuda.get_current_stream(), cupy.empty(256)
+                await together.wait()
+                wrong += (cupy.cuda.get_current_stream(), array.device.id) != (stream, 1)
+                del array
+        return wrong
+
+    async def main():
+        together = asyncio.Barrier(count)
+        return sum(await asyncio.gather(*(work(together) for _ in range(count))))
+
+    def one_round():
+        wrong = asyncio.run(main())
+        machine.drain()
+        with ds.device(1):
+            held.append((machine.calls["streamCreate"], pool.total_bytes()))
+        return wrong
+
+    facts = in_rounds(one_round)
+    streams, pooled = (last - early for last, early in zip(held[-1], held[0], strict=True))
+    title = f'{count} tasks, {count * entries * ROUNDS:,} entries of stream="new"'
+    verdict(title, **facts, new_streams=(streams, 0), growth_in_pooled_bytes=(pooled, 0))
+
+
 def passes(cupy, machine):
     chance, broken = random.Random(0), [None]
     pool = cupy.get_default_memory_pool()
@@ -127,13 +158,17 @@ def passes(cupy, machine):
     )
 
 
-def scaling():
+def data_frame(length):
+    return optional("pandas").DataFrame({"n": numpy.arange(length), "x": numpy.ones(length, "f")})
+
+
+def scaling(kind):
     def one_pass(length, traced):
-        loader = ds.DeviceLoader(range(length), batch_size=32, shuffle=True)
+        loader = ds.DeviceLoader(kind(length), batch_size=32, shuffle=True)
         if traced:
             tracemalloc.start()
         began = time.perf_counter()
-        assert sum(map(len, loader)) == length
+        assert sum(1 for _ in loader) == len(loader)
         seconds, peak = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak - 8 * length if traced else seconds
@@ -145,7 +180,7 @@ def scaling():
     )
     growth = one_pass(10 * small, True) - one_pass(small, True)
     verdict(
-        f"A shuffled pass over {10 * small:,} items against {small:,}",
+        f"A shuffled pass over {10 * small:,} items against {small:,}: {kind.__name__}",
         time_ratio=(ratio, size(15, 1000)),
         extra_bytes_beyond_the_index=(growth, 100_000),
     )
@@ -160,8 +195,10 @@ def main():
     threads(cupy)
     for module in filter(None, (asyncio, optional("uvloop"))):
         tasks(cupy, module)
+    new_streams(cupy, machine)
     passes(cupy, machine)
-    scaling()
+    for kind in (range, numpy.arange, *([data_frame] if optional("pandas") else [])):
+        scaling(kind)
     sys.exit(f"FAILED: {failures}" if failures else 0)
 
 

@@ -1,5 +1,6 @@
 """One process has either simulated GPUs or, under `-m gpu`, the real ones."""
 
+import os
 import re
 
 import pytest
@@ -9,6 +10,7 @@ import devicestack as ds
 import support
 from devicestack._core import stack
 from devicestack._edges import pytest_plugin
+from support import waits
 
 settings.register_profile(
     "seeded",
@@ -31,8 +33,18 @@ def wants_real_gpus(config):
 
 
 def pytest_configure(config):
-    if not wants_real_gpus(config) and support.why_no_simulator() is None:
-        support.simulate()
+    if not wants_real_gpus(config):
+        if support.why_no_simulator() is None:
+            support.simulate()
+        return
+    if support.rehearsed_gpus():
+        support.simulate(support.rehearsed_gpus())
+    try:
+        ds.check_cuda_available()
+    except ds.DeviceUnavailableError as error:
+        raise pytest.UsageError(f"-m gpu needs a GPU. {error}") from None
+    if name := os.environ.get("TESTS_REMOVE"):
+        waits.remove(name)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -68,7 +80,7 @@ def simulated():
 
 @pytest.fixture
 def real():
-    yield from support.cupy_gpus("real")
+    yield from support.cupy_gpus("simulated" if support.rehearsed_gpus() else "real")
 
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)
@@ -83,7 +95,9 @@ def gpus(request):
 @pytest.fixture(params=["virtual", REAL])
 def computing_gpus(request):
     """GPUs that can run kernels."""
-    return request.getfixturevalue(request.param)
+    found = request.getfixturevalue(request.param)
+    found.need_kernels()
+    return found
 
 
 @pytest.fixture(params=["simulated", REAL])

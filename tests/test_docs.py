@@ -63,18 +63,18 @@ def test_reference_covers_every_public_name():
 
 def test_benchmarks_and_soaks_still_run():
     need_simulator()
-    names = ["scopes", "loops", "arrays", "loader", "correctness", "soak"]
+    names = ["scopes", "gpu_scopes", "loops", "arrays", "loader", "correctness", "soak"]
     command = [sys.executable, "-m", "benchmarks", "--quick", *names]
     done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"^\| [^|]+ \| right \|", done.stdout, re.M)) == 5
+    assert len(re.findall(r"^\| [^|]+ \| right \|", done.stdout, re.M)) == 8
 
 
-def test_gpu_benchmarks_run_as_far_as_they_need_no_kernel():
-    script = f"""
-        import sys; sys.path.insert(0, {str(ROOT)!r})
-        import cupy
-        from benchmarks import gpu
-        gpu.scopes(cupy, None), gpu.transfers(cupy), gpu.throughput(cupy, None, gpu.Images(), 2)
-    """
-    assert python(script, gpus=1, BENCHMARK_QUICK=1).endswith("GB/s")
+def test_hardware_run_fails_where_there_is_no_gpu(tmp_path):
+    report = tmp_path / "report.md"
+    for arguments in (["benchmarks.hardware", f"--report={report}"], ["pytest", "-m", "gpu"]):
+        variables = environment(CUDA_VISIBLE_DEVICES="")
+        command = [sys.executable, "-m", *arguments]
+        done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+        assert (done.returncode > 0, "needs a GPU" in done.stderr) == (True, True)
+    assert "- FAILED: Machine" in report.read_text()

@@ -5,13 +5,15 @@ import collections
 import json
 import runpy
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devicestack as ds
-from support import ROOT, WAIT, need, python
+from support import ROOT, WAIT, environment, need, python
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -81,11 +83,32 @@ def test_synchronous_dependency_warns_and_frees_its_thread(simulated):
         assert asyncio.run(main()) == [[-1, 0], [-1, 0]]
 
 
-def test_framework_learns_and_devices_agree(computing_gpus):
+@pytest.mark.parametrize("ids", [[-1, -1], [0], [0, 1], [0, 1, 2, 3]], ids=str)
+def test_framework_ends_with_the_same_weights_on_any_devices(computing_gpus, ids):
     train = runpy.run_path(str(EXAMPLES / "framework.py"))["train"]
-    on_cpu = train([ds.cpu()])
+    on_cpu, (expected,) = train([ds.cpu()])
     assert on_cpu[-1] < on_cpu[0] / 5
-    assert_allclose(train([computing_gpus[n] for n in range(4)]), on_cpu, rtol=1e-9)
+    losses, models = train([id if id < 0 else computing_gpus[id] for id in ids])
+    assert_allclose(losses, on_cpu, rtol=1e-9)
+    assert len(models) == len(ids)
+    for model in models:
+        for layer, wanted in zip(model, expected, strict=True):
+            assert_allclose(layer.weight, wanted.weight, rtol=1e-9)
+            assert_allclose(layer.bias, wanted.bias, rtol=1e-9)
+
+
+def test_pytorch_training_resumed_in_a_new_process_ends_with_the_same_weights(tmp_path):
+    torch, _ = need("torch"), need("sklearn")
+
+    def train(name, *options):
+        command = [sys.executable, EXAMPLES / "digits.py", tmp_path / name, *options]
+        return subprocess.check_output(command, env=environment(), text=True)
+
+    assert train("resumed", "--steps=70").startswith("Epoch 1, batch 13")
+    assert train("resumed", "--workers=0") == (printed := train("whole"))
+    assert float(printed.split()[-2].rstrip("%")) > 90
+    weights = [torch.load(tmp_path / name)["model"] for name in ("resumed", "whole")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_resumed_training_equals_an_unbroken_run(computing_gpus):

@@ -36,31 +36,39 @@ def tanh(x):
         return ds.xp.tanh(x)
 
 
-def loss_and_gradients(model, x, y):
+def loss_and_gradients(model, share):
+    """Each sample's loss, and the gradients, with a new first axis to be gathered along."""
+    x, y = share
     hidden = tanh(linear(model[0], x))
     error = linear(model[1], hidden) - y
     back = error @ model[1].weight.T * (1 - hidden**2)
-    gradients = [Layer(x.T @ back, back.sum(axis=0)), Layer(hidden.T @ error, error.sum(axis=0))]
-    return (error**2).sum() / 2, gradients
+    pairs = (x, back), (hidden, error)
+    return error**2 / 2, [((a.T @ b)[None], b.sum(axis=0)[None]) for a, b in pairs]
+
+
+def update(model, change):
+    for layer, step in zip(model, change, strict=True):
+        layer.weight += step.weight
+        layer.bias += step.bias
 
 
 def train(devices, steps=60, rate=0.1):
-    """Returns the loss at each step."""
+    """Returns the loss at each step, and each device's model."""
     random = numpy.random.default_rng(0)
     x = random.normal(size=(250, 4))
     y = numpy.sin(x[:, :1]) + x[:, 1:2] / 2
-    xs, ys = (ds.split_and_load(each, devices, even_split=False) for each in (x, y))
+    shares = ds.split_and_load((x, y), devices, even_split=False)
+    with ds.device("cpu"):
+        replicas = ds.replicate([Layer.new(4, 16, random), Layer.new(16, 1, random)], devices)
     losses = []
-    with ds.device(devices[0]):
-        model = [Layer.new(4, 16, random), Layer.new(16, 1, random)]
-        for _ in range(steps):
-            replicas = [ds.to_device(model, device) for device in devices]
-            results = ds.to_device(ds.map_devices(loss_and_gradients, devices, replicas, xs, ys))
-            losses.append(float(sum(loss for loss, _ in results)) / len(x))
-            for at, layer in enumerate(model):
-                layer.weight -= rate / len(x) * sum(found[at].weight for _, found in results)
-                layer.bias -= rate / len(x) * sum(found[at].bias for _, found in results)
-    return losses
+    for _ in range(steps):
+        results = ds.map_devices(loss_and_gradients, devices, replicas, shares)
+        with ds.device(devices[0]):
+            errors, gradients = ds.gather(results)
+            losses.append(float(errors.mean()))
+            change = [Layer(*(-rate / len(x) * a.sum(axis=0) for a in each)) for each in gradients]
+        ds.map_devices(update, devices, replicas, ds.replicate(change, devices))
+    return losses, ds.to_cpu(replicas)
 
 
 if __name__ == "__main__":
@@ -68,5 +76,5 @@ if __name__ == "__main__":
     parser.add_argument("--virtual", type=int, metavar="N")
     count = parser.parse_args().virtual
     with ds.testing.virtual_gpus(count) if count else contextlib.nullcontext():
-        history = train(ds.try_all_gpus())
+        history, _ = train(ds.try_all_gpus())
         print(f"On {ds.try_all_gpus()} the loss fell from {history[0]:.4f} to {history[-1]:.4f}")

@@ -34,17 +34,18 @@ _LAZY = {
         "is_available",
         "local_device",
         "num_gpus",
-        "resolve_devices",
         "try_all_gpus",
         "try_gpu",
     ),
+    "._hardware.lists": ("resolve_devices",),
+    "._hardware.memory": ("MemoryInfo", "emptiest_gpu", "memory_info"),
     "._threads.bound": ("bind",),
     "._threads.patch": ("patch_threads",),
     "._threads.pool": ("Thread", "ThreadPoolExecutor"),
     "._arrays.namespace": ("xp",),
     "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
-    "._parallel": ("map_devices", "split_and_load"),
+    "._parallel": ("gather", "map_devices", "replicate", "split_and_load"),
     "._loader.loader": ("DeviceLoader",),
     "._loader.sample": ("sample_rng",),
 }
@@ -76,13 +77,14 @@ if TYPE_CHECKING:
         is_available,
         local_device,
         num_gpus,
-        resolve_devices,
         try_all_gpus,
         try_gpu,
     )
+    from ._hardware.lists import resolve_devices
+    from ._hardware.memory import MemoryInfo, emptiest_gpu, memory_info
     from ._loader.loader import DeviceLoader
     from ._loader.sample import sample_rng
-    from ._parallel import map_devices, split_and_load
+    from ._parallel import gather, map_devices, replicate, split_and_load
     from ._threads.bound import bind
     from ._threads.patch import patch_threads
     from ._threads.pool import Thread, ThreadPoolExecutor
@@ -117,6 +119,7 @@ __all__ = [
     "DeviceUnavailableError",
     "DummyDevice",
     "InvalidDeviceError",
+    "MemoryInfo",
     "Scope",
     "ScopeWarning",
     "Thread",
@@ -130,6 +133,8 @@ __all__ = [
     "device",
     "device_info",
     "device_stack",
+    "emptiest_gpu",
+    "gather",
     "get_array_module",
     "get_default_device",
     "get_device",
@@ -139,9 +144,11 @@ __all__ = [
     "is_available",
     "local_device",
     "map_devices",
+    "memory_info",
     "num_gpus",
     "numpy_fallback",
     "patch_threads",
+    "replicate",
     "resolve_devices",
     "sample_rng",
     "set_default_device",

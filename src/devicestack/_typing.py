@@ -31,6 +31,14 @@ class _Stream(Protocol):
     def device_id(self) -> int: ...
 
 
+class Array(Protocol):
+    @property
+    def shape(self) -> Any: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
 DeviceLike: TypeAlias = str | SupportsIndex | DeviceSpec | _HasId | _TorchDevice | None
 DevicesLike: TypeAlias = str | Iterable[DeviceLike]
 StreamLike: TypeAlias = _Stream | Literal["new"] | None

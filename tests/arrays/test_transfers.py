@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import devicestack as ds
-from support import in_thread
+from support import in_thread, need
 
 GRID = numpy.arange(24.0).reshape(2, 3, 4)
 LAYOUTS = {
@@ -168,21 +168,23 @@ def test_cycle_and_depth():
             ds.to_cpu(tree)
 
 
-def busy_stream(cupy, gpu, array):
+def busy_stream(gpus, gpu, array):
     """A non-blocking stream on `gpu`, and an array there that it has yet to fill."""
+    cupy = gpus.module
     with ds.device(gpu):
         values = ds.to_gpu(array)
         ds.gpu(gpu).synchronize()
         stream = cupy.cuda.Stream(non_blocking=True)
         with stream:
             pending = cupy.empty_like(values)
+            gpus.stall()
             pending.data.copy_from_device_async(values.data, values.nbytes, stream)
     return stream, pending, values
 
 
 def test_copies_follow_the_sources_stream_and_precede_the_targets(cupy_gpus):
     gpus, cupy = cupy_gpus, cupy_gpus.module
-    stream, pending, _values = busy_stream(cupy, gpus[1], GRID)
+    stream, pending, _values = busy_stream(gpus, gpus[1], GRID)
     with ds.device(gpus[1]), stream, ds.device(gpus[2]), cupy.cuda.Stream(non_blocking=True) as own:
         if gpus.count == 1:
             own.wait_event(stream.record())
@@ -191,7 +193,7 @@ def test_copies_follow_the_sources_stream_and_precede_the_targets(cupy_gpus):
 
 
 def test_later_write_to_the_source_does_not_overtake_the_copy(simulated):
-    stream, pending, _values = busy_stream(simulated.module, 1, GRID)
+    stream, pending, _values = busy_stream(simulated, 1, GRID)
     syncs = simulated.machine.calls["deviceSynchronize"]
     with ds.device(1), stream:
         moved = ds.to_gpu(pending, 2)
@@ -203,7 +205,7 @@ def test_later_write_to_the_source_does_not_overtake_the_copy(simulated):
 
 def test_source_lives_until_it_has_been_read(simulated):
     cupy = simulated.module
-    stream, pending, _values = busy_stream(cupy, 1, GRID)
+    stream, pending, _values = busy_stream(simulated, 1, GRID)
     stream.synchronize()
     moved, source = ds.to_gpu(pending, 2), weakref.ref(pending)
     del pending
@@ -221,6 +223,7 @@ def test_host_array_may_be_overwritten_at_once(cupy_gpus, pinned):
     host = numpy.frombuffer(block, float, GRID.size)
     host[:] = GRID.ravel()
     with cupy.cuda.Stream(non_blocking=True):
+        cupy_gpus.stall()
         moved = ds.to_gpu(host)
         host[:] = 0
         assert_array_equal(ds.to_cpu(moved), GRID.ravel())
@@ -244,3 +247,43 @@ def test_out_of_memory_halfway_leaks_nothing(simulated, source):
 
 def test_plain_thread(gpus):
     assert in_thread(lambda: round_trip(gpus, GRID)).shape == GRID.shape
+
+
+def test_rebuilt_nodes_keep_all_that_they_held(gpus):
+    class Encoding(collections.UserDict):
+        def __init__(self, data, note):
+            super().__init__(data)
+            self.note = note
+
+    class Result(Pair):
+        def __new__(cls, both):
+            return super().__new__(cls, *both)
+
+    attrs = need("attrs")
+    result = Result((GRID, 1))
+    result.note = "kept"
+    frozen = attrs.make_class("Frozen", ["_x"], frozen=True, slots=True)(GRID)
+    tree = [Encoding({"x": GRID}, "kept"), result, frozen, types.SimpleNamespace(x=GRID)]
+    moved = ds.to_gpu(tree, gpus[1])
+    assert list(map(type, moved)) == list(map(type, tree))
+    assert moved[0]["x"] is moved[1].left is moved[2]._x is moved[3].x is not GRID
+    assert (moved[0].note, moved[1].note) == ("kept", "kept")
+    assert tree[0]["x"] is tree[3].x is GRID
+
+
+@pytest.mark.gpu
+def test_strided_view_leaves_a_stream_that_use_set(real):
+    real.need_kernels()
+
+    def work():
+        used = real.module.cuda.Stream().use()
+        ds.to_cpu(ds.to_gpu(GRID)[:, ::2])
+        return real.module.cuda.get_current_stream() is used
+
+    assert in_thread(work)
+
+
+def test_copies_between_gpus_use_the_call_that_every_pool_allows(simulated):
+    before = simulated.machine.calls["memcpyPeerAsync"]
+    round_trip(simulated, GRID)
+    assert simulated.machine.calls["memcpyPeerAsync"] == before + 1

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import devicestack as ds
 from devicestack import xp
-from support import in_thread
+from support import in_thread, need
 
 HOST = numpy.arange(6, dtype="f").reshape(2, 3)
 
@@ -132,3 +132,35 @@ def test_numpy_fallback(gpus):
             add(array, y=HOST)
     assert [where(each) for each in results] == [gpus[2], -1, gpus[1]]
     assert_array_equal(ds.to_cpu(results[0])["sum"], HOST * 2)
+
+
+def test_numpy_fallback_passes_writes_back(gpus):
+    x, out = ds.to_gpu([numpy.arange(3), numpy.zeros(3, int)], gpus[1])
+    assert ds.numpy_fallback(numpy.cumsum)(x, out=out) is out
+    ds.numpy_fallback(numpy.copyto)(x, 7)
+    assert [ds.to_cpu(each).tolist() for each in (x, out)] == [[7, 7, 7], [0, 1, 3]]
+
+
+def test_scipy(virtual):
+    stats, sparse = need("scipy.stats"), need("scipy.sparse")
+    array = ds.to_gpu(HOST, 1)
+    found, expected = ds.numpy_fallback(stats.ttest_1samp)(array, 0), stats.ttest_1samp(HOST, 0)
+    assert (where(found.pvalue), type(found), list(found.df)) == (1, type(expected), [1, 1, 1])
+    assert_array_equal(found.pvalue.get(), expected.pvalue)
+    with pytest.raises(ds.DeviceMismatchError, match=r"cannot move m: .*toarray"):
+        ds.check_same_device(m=sparse.csr_matrix(HOST), x=array)
+
+
+def test_indexers_create_on_the_device(computing_gpus):
+    gpu = computing_gpus[1]
+    with ds.device(gpu):
+        made = [xp.mgrid[:2, :2], xp.ogrid[:2, :2][0], xp.r_[xp.ones(1), 2]]
+    assert {where(each) for each in (*made, ds.gpu(gpu).xp.mgrid[:2])} == {gpu}
+    assert type(xp.mgrid[:2]) is numpy.ndarray
+
+
+def test_gpus_own_xp_lacks_what_cupy_lacks(gpus):
+    assert (hasattr(ds.gpu(0).xp, "busday_count"), hasattr(ds.cpu().xp, "busday_count")) == (
+        False,
+        True,
+    )

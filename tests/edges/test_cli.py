@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import devicestack as ds
 from devicestack._edges.cli import main
 from support import python
 
@@ -18,15 +19,29 @@ RUN = """
 def test_every_device_is_checked(gpus, capsys, monkeypatch):
     for name, value in {"LOCAL_RANK": "1", "RANK": "5", "WORLD_SIZE": "8"}.items():
         monkeypatch.setenv(name, value)
-    assert main(["--json"]) == 0
+    assert main(["--json", *["--no-kernels"] * (gpus.kind == "simulated")]) == 0
     report = json.loads(capsys.readouterr().out)
     names = {"cpu", *(f"cuda:{gpu}" for gpu in range(gpus.count))}
     assert {each["device"] for each in report["devices"]} == names
     assert {each["landed"] for each in report["checks"]} == names
     assert report["launcher"] == {"name": "torchrun", "local_rank": 1, "rank": 5, "size": 8}
-    assert (report["virtual"], report["not_checked"]) == (gpus.kind == "virtual", [])
+    gaps = ["kernels, because of --no-kernels."] * (gpus.kind == "simulated")
+    assert (report["virtual"], report["not_checked"]) == (gpus.kind == "virtual", gaps)
+    assert len(report["kernels"]) == gpus.count * (gpus.kind == "real")
     assert gpus.kind == "virtual" or report["versions"]["CuPy"] == gpus.module.__version__
     assert gpus.kind == "virtual" or "CUDA" in report["versions"]["driver"]
+
+
+def test_kernel_that_cannot_run_exits_1_with_the_cure(simulated, capsys):
+    assert main([]) == 1
+    printed = capsys.readouterr().out
+    assert ("FAILED: 4 of 29 checks" in printed, "cupy-cuda12x[ctk]" in printed) == (True, True)
+
+
+def test_free_memory_is_shown(capsys):
+    with ds.testing.virtual_gpus(1, memory=3 << 30):
+        assert main([]) == 0
+    assert "3.0 GiB free" in capsys.readouterr().out
 
 
 def test_wrong_placement_exits_1(capsys, monkeypatch):

@@ -59,6 +59,48 @@ def test_each_device(run):
     run(source, "--virtual-gpus", "0").assert_outcomes(passed=1, skipped=1)
 
 
+def test_each_device_comes_before_the_tests_other_fixtures(run):
+    source = """
+        import pytest, devicestack as ds
+        @pytest.fixture(scope="module")
+        def shared():
+            return ds.get_device()
+        @pytest.fixture
+        def data():
+            return ds.xp.ones(1)
+        def test(data, shared, each_device):
+            assert (ds.get_device_from_array(data), shared) == (each_device, ds.cpu())
+    """
+    run(source, "--virtual-gpus", "2", "-k", "cuda").assert_outcomes(passed=2)
+
+
+def test_defaults_end_with_the_test_or_fixture_that_set_them(run):
+    source = """
+        import pytest, devicestack as ds
+        def look():
+            return ds.get_device().id, ds.current_gpu().id
+        @pytest.fixture
+        def using():
+            ds.gpu(1).use()
+        @pytest.fixture(scope="class")
+        def default():
+            ds.set_default_device(2)
+        @pytest.mark.parametrize("choose", [ds.gpu(1).use, lambda: ds.set_default_device(1)] * 2)
+        def test_call(choose):
+            assert look() == (-1, 0)
+            choose()
+        @pytest.mark.usefixtures("default")
+        class TestShared:
+            def test_first(self, using):
+                assert look() == (1, 1)
+            def test_second(self):
+                assert look() == (2, 2)
+        def test_last():
+            assert look() == (-1, 0)
+    """
+    run(source, "--virtual-gpus", "3").assert_outcomes(passed=7)
+
+
 def test_open_scope_fails_its_own_test_only(run):
     source = """
         import pytest, devicestack as ds

@@ -2,7 +2,8 @@
  *   NVML_GPUS   how many GPUs there are
  *   NVML_MIG    the MIG mode of the last one; unset, none supports MIG
  *   NVML_FAIL   the name of a call that fails, with NVML_STATUS
- * GPU i has the UUID GPU-ab<i>00000-... Calls outside init and shutdown fail, as NVML's do. */
+ * GPU i has the UUID GPU-ab<i>00000-..., and 1000 * (i + 1) bytes free. Its PCI bus is NVML_GPUS - i,
+ * which is the reverse of simgpu's order. Calls outside init and shutdown fail, as NVML's do. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,6 +36,21 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
     BEGIN;
     if (index >= (unsigned)number("NVML_GPUS")) return INVALID_ARGUMENT;
     *handle = (void *)(BASE + index);
+    return 0;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, void **handle) {
+    unsigned bus;
+    BEGIN;
+    if (sscanf(address, "%*x:%x", &bus) != 1) return INVALID_ARGUMENT;
+    return nvmlDeviceGetHandleByIndex_v2(number("NVML_GPUS") - bus, handle);
+}
+
+int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long *total_free_used) {
+    BEGIN;
+    total_free_used[0] = 80ULL << 30;
+    total_free_used[1] = 1000 * (INDEX(handle) + 1);
+    total_free_used[2] = total_free_used[0] - total_free_used[1];
     return 0;
 }
 

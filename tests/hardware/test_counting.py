@@ -205,3 +205,24 @@ def test_our_count_is_cudas_own(setting):
     visible = setting.format(uuid=uuid, short=uuid[:12])
     ours, cudas = python(script, CUDA_VISIBLE_DEVICES=visible).split()
     assert ours == cudas
+
+
+def test_cuda_counts_under_mps(with_nvml, tmp_path):
+    script = "import devicestack as ds; print(ds.num_gpus())"
+    assert with_nvml(script, gpus=2, CUDA_MPS_PIPE_DIRECTORY=tmp_path) == "2"
+
+
+def test_cuda_refuses_although_nvml_lists_gpus(with_nvml):
+    script = """
+        import pytest, support, devicestack as ds
+        from simgpu import Machine
+        def refuse(self, call):
+            raise self._error(802)
+        Machine._start = refuse
+        support.simulate(8, hide_nvml=False)
+        print(ds.is_available(), pytest.raises(ds.DeviceUnavailableError, ds.gpu(0).use).value)
+        pytest.raises(ds.DeviceUnavailableError, ds.local_device)
+        print(ds.is_available())
+    """
+    reason, after = with_nvml(script, gpus=None).splitlines()
+    assert (reason[:4], "Fabric Manager" in reason, after) == ("True", True, "False")

@@ -45,13 +45,15 @@ def test_fork_after_cuda_started_without_nvml():
 
 
 @pytest.mark.gpu
-def test_real_fork_after_counting():
+def test_real_fork_after_counting(real):
+    real.need_kernels()
     assert python(POOL.format("assert ds.is_available()")) == "(True, (0, 0))"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("start", STARTS)
-def test_real_fork_after_cuda_started(start):
+def test_real_fork_after_cuda_started(real, start):
+    real.need_kernels()
     check_refused(python(POOL.format(start)))
 
 

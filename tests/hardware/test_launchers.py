@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -73,14 +74,74 @@ def test_slurm_step_and_batch_script(monkeypatch):
     assert shard() == [0, 2, 4]
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS, ids=lambda each: each.name)
+def launched(monkeypatch, text):
+    for pair in text.split():
+        monkeypatch.setenv(*pair.split("="))
+
+
+SLURM = "SLURM_LOCALID=0 SLURM_PROCID=0 SLURM_NTASKS=2"
+
+
+@pytest.mark.parametrize("outer", ["", SLURM])
+@pytest.mark.parametrize(
+    "inner",
+    [
+        "PALS_LOCAL_RANKID=2 PALS_RANKID=5 PMI_RANK=5 PMI_SIZE=6",
+        "PALS_LOCAL_RANKID=2 PALS_RANKID=5 PMIX_RANK=5 RANK=5 WORLD_SIZE=6",
+        "PMI_LOCAL_RANK=2 PMI_RANK=5 PMI_SIZE=6",
+        "FLUX_TASK_LOCAL_ID=2 FLUX_TASK_RANK=5 FLUX_JOB_SIZE=6 PMI_RANK=5 PMI_SIZE=6",
+        "JSM_NAMESPACE_LOCAL_RANK=2 JSM_NAMESPACE_RANK=5 JSM_NAMESPACE_SIZE=6",
+        "MV2_COMM_WORLD_LOCAL_RANK=2 MV2_COMM_WORLD_RANK=5 MV2_COMM_WORLD_SIZE=6",
+        "MVP_COMM_WORLD_LOCAL_RANK=2 PMI_RANK=5 PMI_SIZE=6",
+        "MPI_LOCALRANKID=2 MPI_RANKID=5 MPI_NRANKS=6",
+        "HOROVOD_LOCAL_RANK=2 HOROVOD_RANK=5 HOROVOD_SIZE=6",
+        "PADDLE_LOCAL_RANK=2 PADDLE_GLOBAL_RANK=5 PADDLE_GLOBAL_SIZE=6",
+        "LOCAL_RANK=2 RANK=5 WORLD_SIZE=6 PALS_LOCAL_RANKID=0 PMI_RANK=1 PMI_SIZE=2",
+        "LOCAL_RANK=2 RANK=5 WORLD_SIZE=6 RAY_RAYLET_PID=9",
+        "RANK=0 WORLD_SIZE=1 MPI_LOCALRANKID=2 PMI_RANK=5 PMI_SIZE=6",
+        "PMI_RANK=5 PMI_SIZE=6 PMIX_RANK=5 SLURM_LOCALID=2 SLURM_PROCID=5 SLURM_NTASKS=6",
+        "LOCAL_RANK=2 SLURM_LOCALID=2 SLURM_PROCID=5 SLURM_NTASKS=6",
+    ],
+)
+def test_launchers_alone_and_inside_others(virtual, monkeypatch, outer, inner):
+    launched(monkeypatch, f"{outer} {inner}")
+    assert (ds.local_device().id, shard()) == (2, [5])
+
+
+@pytest.mark.parametrize("outer", ["", SLURM])
+@pytest.mark.parametrize(
+    ("inner", "gpu", "items"),
+    [
+        ("PALS_LOCAL_RANKID=2 PALS_RANKID=5", 2, None),
+        ("LOCAL_RANK=0 WORLD_SIZE=4", 0, None),
+        ("PMI_RANK=5 PMI_SIZE=6", None, [5]),
+        ("PMIX_RANK=5", None, None),
+        ("ALPS_APP_PE=5", None, None),
+        ("WORLD_SIZE=6", None, None),
+    ],
+)
+def test_ranks_that_cannot_be_told_apart(virtual, monkeypatch, outer, inner, gpu, items):
+    launched(monkeypatch, f"{outer} {inner}")
+    with pytest.warns(RuntimeWarning, match="several ranks") if gpu is None else nullcontext():
+        assert ds.local_device().id == (gpu or 0)
+    with pytest.raises(ds.InvalidDeviceError, match="did not set") if not items else nullcontext():
+        assert shard() == items
+
+
+def test_auto_as_people_type_it():
+    assert list(ds.DeviceLoader(range(2), shard=" Auto", uneven="Pad ")) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "launcher", [each for each in LAUNCHERS if all(each[1:4])], ids=lambda each: each.name
+)
 @pytest.mark.parametrize("text", ["", "one", "-1", "1.0"])
 def test_malformed_variable_is_named(monkeypatch, launcher, text):
     monkeypatch.setenv(launcher.local_rank, text)
     with pytest.raises(ds.InvalidDeviceError, match=launcher.local_rank):
         ds.local_device()
     monkeypatch.setenv(launcher.rank, "2")
-    with pytest.raises(ds.InvalidDeviceError, match=f"did not set {launcher.size}"):
+    with pytest.raises(ds.InvalidDeviceError, match="did not set"):
         shard()
     for size in (text, "2"):
         monkeypatch.setenv(launcher.size, size)

@@ -115,7 +115,7 @@ def test_items_as_batches_and_custom_collate(gpus):
 
 def test_dtype_that_a_gpu_cannot_hold(gpus):
     with pytest.raises(TypeError, match=r"batch\['x'\].*dtype"):
-        list(DeviceLoader([{"x": numpy.array(["a"])}], batch_size=1, device=0))
+        list(DeviceLoader([{"x": numpy.ones(1, numpy.longdouble)}], batch_size=1, device=0))
 
 
 @pytest.mark.parametrize("batched", [True, False])
@@ -159,3 +159,52 @@ def test_workers_run_under_the_scopes_of_construction(gpus, workers, source):
 def test_missing_gpu_is_refused_at_construction(gpus):
     with pytest.raises(ds.DeviceUnavailableError):
         DeviceLoader([1], device=64)
+
+
+BIG = 2**53 + 1
+
+
+def test_large_integers_are_never_rounded():
+    assert list(DeviceLoader([BIG, 0.5], batch_size=2)) == [[BIG, 0.5]]
+    late = numpy.array(["3000"], "M8[Y]"), numpy.array([0], "M8[ns]")
+    for items in ([numpy.int64(BIG), 0.5], [numpy.array([BIG]), numpy.ones(1, "u8")], late):
+        with pytest.raises(ValueError, match="would be rounded"):
+            list(DeviceLoader(list(items), batch_size=2))
+
+
+LABELS = [[0], [10, 11], [20], [30, 31]]
+
+
+@pytest.mark.parametrize("count", [4, 2, 1])
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda ns: (TABLE[ns], [LABELS[n] for n in ns]),
+        lambda ns: [TABLE[ns], tuple(map(str, ns))],
+        lambda ns: [TABLE[ns], TABLE[ns] + 1],
+        lambda ns: {"x": TABLE[ns], "flat": numpy.array([x for n in ns for x in LABELS[n]], int)},
+        lambda ns: {"time first": TABLE[ns].T, "total": sum(ns)},
+        lambda ns: [{"x": TABLE[n], "n": n} for n in ns],
+        lambda ns: {"x": TABLE[ns], "names": list(map(str, ns))},
+    ],
+)
+def test_each_device_gets_its_own_samples_and_no_others(virtual, collate, count):
+    (step,) = DeviceLoader(range(count), batch_size=4, collate=collate, devices=[1, 2])
+    for share, own, gpu in zip(step, numpy.array_split(range(count), 2), (1, 2), strict=True):
+        assert repr(ds.to_cpu(share)) == repr(collate(own.tolist()))
+        assert where(share) == gpu or share == []
+
+
+def test_collate_that_takes_its_items_apart_and_cannot_make_an_empty_batch(virtual):
+    def collate(items):
+        return numpy.stack([item.pop("x") for item in items]), len(items)
+
+    (step,) = DeviceLoader([{"x": TABLE[0]}], batch_size=2, collate=collate, devices=[1, 2])
+    assert [x.shape for x, _ in step] == [(1, 2), (0, 2)]
+
+
+def test_whole_batches_with_ragged_fields_are_cut(virtual):
+    batch = {"x": TABLE[:4], "labels": LABELS, "boxes": [numpy.array(each) for each in LABELS]}
+    ((_, second),) = DeviceLoader([batch], devices=[1, 2])
+    assert second["labels"] == [each.tolist() for each in second["boxes"]] == LABELS[2:]
+    assert where(second["boxes"]) == 2

@@ -175,3 +175,45 @@ def test_async_timeout():
     with pytest.raises(TimeoutError, match="batch 0"):
         asyncio.run(main())
     release.set()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("source", [range(400), set(range(400))], ids=type)
+def test_consumers_that_share_an_iterator_get_each_batch_once(source, workers):
+    running, together = iter(DeviceLoader(source, workers=workers)), threading.Barrier(4)
+    with ds.ThreadPoolExecutor(4) as pool:
+        shares = pool.map(lambda _: (together.wait(WAIT), list(running))[1], range(4))
+        assert sorted(n for share in shares for n in share) == list(range(400))
+
+    async def main():
+        async def share():
+            return [await asyncio.sleep(0, n) async for n in shared]
+
+        shared = aiter(DeviceLoader(source, workers=workers))
+        return await asyncio.gather(share(), share())
+
+    first, second = asyncio.run(main())
+    assert (sorted(first + second), bool(first and second)) == (list(range(400)), True)
+
+
+def test_neither_the_start_nor_a_break_blocks_the_loop(monkeypatch):
+    loop_ran, release, joins = threading.Event(), threading.Event(), []
+    join = threading.Thread.join
+
+    def slow_start():
+        assert loop_ran.wait(WAIT)
+        yield from range(9)
+
+    async def main():
+        asyncio.get_running_loop().call_soon(loop_ran.set)
+        options = {"sampler": slow_start(), "transform": lambda n: n and release.wait(WAIT)}
+        async for _ in DeviceLoader(range(9), **options):
+            break
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            threading.Thread, "join", lambda self, t=None: join(self, joins.append(t) or t)
+        )
+        asyncio.run(main())
+    release.set()
+    assert joins == [0, 0]

@@ -6,8 +6,8 @@ import numpy
 import pytest
 
 import devicestack as ds
-from devicestack import DeviceLoader
-from support import WAIT, in_thread, python
+from devicestack import DeviceLoader, _backends
+from support import WAIT, in_thread, need_simulator, python
 
 WIDTH = 300
 
@@ -32,6 +32,11 @@ def read_later(cupy, batch, stream):
     return copy[: batch.nbytes].view(batch.dtype)
 
 
+def stall_copies(gpus):
+    list(DeviceLoader(rows(1, first=-1), device=0))  # makes the side stream
+    gpus.stall(_backends.active.memory()._stagings[0][0])
+
+
 def settled(loader):
     """A pass whose workers finish all that they may before each `next`, so copies run ahead."""
     running = iter(loader)
@@ -46,28 +51,31 @@ def settled(loader):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_batch_is_ready_on_the_consumers_stream(cupy, workers):
+def test_batch_is_ready_on_the_consumers_stream(cupy_gpus, cupy, workers):
     with cupy.cuda.Stream(non_blocking=True):
         loader = DeviceLoader(rows(12), batch_size=1, device=0, workers=workers)
+        stall_copies(cupy_gpus)
         assert [values(batch) for batch in loader] == [{n} for n in range(1, 13)]
 
 
-def test_dropped_batch_is_still_read_rightly(cupy):
+def test_dropped_batch_is_still_read_rightly(cupy_gpus, cupy):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         reads = []
         for batch in settled(DeviceLoader(rows(30), batch_size=1, device=0)):
+            cupy_gpus.stall()
             reads.append(read_later(cupy, batch, stream))
             del batch
         assert [values(read) for read in reads] == [{n} for n in range(1, 31)]
 
 
-def test_stream_may_change_between_batches(cupy):
+def test_stream_may_change_between_batches(cupy_gpus, cupy):
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
     running, reads = settled(DeviceLoader(rows(18), batch_size=1, device=0)), []
     for number in range(18):
         with streams[number % 3] as stream:
             batch = next(running)
             stream.synchronize()  # the copy has ended, and the read has not begun
+            cupy_gpus.stall()
             reads.append(read_later(cupy, batch, stream))
             del batch
         for other in streams:  # takes any block that was given back to the wrong stream
@@ -114,8 +122,9 @@ def test_arrays_that_a_transform_makes_on_the_gpu(cupy):
         assert [values(batch) for batch in loader] == [{n, n + 1} for n in range(50, 58, 2)]
 
 
-def test_source_that_the_consumers_stream_is_still_writing(cupy):
+def test_source_that_the_consumers_stream_is_still_writing(cupy_gpus, cupy):
     with ds.device(0), cupy.cuda.Stream(non_blocking=True):
+        cupy_gpus.stall()
         loader = DeviceLoader(ds.to_gpu(rows(3, first=70)), transform=values)
         assert list(loader) == [{70}, {71}, {72}]
 
@@ -183,3 +192,40 @@ def test_no_context_on_gpu_0_from_a_helper_thread():
         print(len(in_thread(list, loader)), machine.contexts)
     """
     assert python(script, gpus=2) == "4 {1}"
+
+
+def test_threads_with_their_own_default_streams_take_turns():
+    script = """
+        import concurrent.futures, cupy, numpy, devicestack as ds
+        rows = numpy.repeat(numpy.arange(24), 300).reshape(24, 300)
+        loader = ds.DeviceLoader(rows, batch_size=1, device=0)
+        running, reads = iter(loader), []
+        def turn():
+            for job in running._window:
+                job.block(None)
+            batch = next(running)
+            reads.append(cupy.empty(batch.nbytes + 8192, "u1"))
+            reads[-1].data.copy_from_device_async(batch.data, batch.nbytes)
+        pools = [concurrent.futures.ThreadPoolExecutor(1) for _ in "ab"]
+        for number in range(24):
+            pools[number % 2].submit(turn).result()
+        ds.gpu(0).synchronize()
+        print([read[:2400].view("i8").get().tolist() for read in reads] == rows.tolist())
+    """
+    assert python(script, gpus=1, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1) == "True"
+
+
+def test_without_pinned_memory_it_goes_on_and_warns_once():
+    script = """
+        import warnings, numpy, support, devicestack as ds
+        from simgpu import Machine
+        def refuse(self, size, flags):
+            raise self._error(2)
+        Machine.hostAlloc = refuse
+        support.simulate()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            print([b.get().tolist() for b in ds.DeviceLoader(range(4), batch_size=2, device=1)])
+        print([str(each.message)[:24] for each in caught])
+    """
+    need_simulator()
+    assert python(script) == "[[0, 1], [2, 3]]\n['No pinned memory is left']"

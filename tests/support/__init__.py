@@ -1,7 +1,7 @@
 """What the tests share."""
 
 from .concurrency import WAIT, eager_factory, in_thread, runner
-from .gpus import Gpus, cupy_gpus, need, need_simulator, simulate, why_no_simulator
+from .gpus import Gpus, cupy_gpus, need, need_simulator, rehearsed_gpus, simulate, why_no_simulator
 from .processes import ROOT, SETTINGS, SIMULATE, environment, python
 
 machine = None  # the simulated machine, once `simulate` has run
@@ -20,6 +20,7 @@ __all__ = [
     "need",
     "need_simulator",
     "python",
+    "rehearsed_gpus",
     "runner",
     "simulate",
     "why_no_simulator",

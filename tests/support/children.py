@@ -1,5 +1,7 @@
 """Jobs for worker processes, which must be importable there."""
 
+import os
+
 import devicestack as ds
 import support
 
@@ -7,6 +9,17 @@ import support
 def simulate():
     if support.machine is None:
         support.simulate()
+
+
+def simulate_visible():
+    """Ray sets CUDA_VISIBLE_DEVICES for each task, after this has run in the worker."""
+    from simgpu import Machine
+
+    def visible(self):
+        return len(list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+
+    Machine.gpus = property(visible, lambda self, gpus: None)
+    support.simulate()
 
 
 def placement():

@@ -40,6 +40,11 @@ def need_simulator():
         skip_or_fail(reason, "simgpu")
 
 
+def rehearsed_gpus():
+    """How many simulated GPUs stand in for real ones, in a rehearsal of the hardware run."""
+    return int(os.environ.get("TESTS_REHEARSE") or 0)
+
+
 def without_nvml():
     """It would count this machine's real GPUs."""
     from devicestack._backends.cuda import nvml
@@ -85,6 +90,10 @@ class Gpus:
     def need(self, count):
         if self.count < count:
             skip_or_fail(f"needs {count} GPUs", "")
+
+    def need_kernels(self):
+        if self.kind == "simulated":
+            skip_or_fail("simulated GPUs run no kernel", "")
 
     def landed(self):
         """Where the plain module allocates, which no part of a scope can fake."""

@@ -17,7 +17,7 @@ SETTINGS = (
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
     "SLURM_STEP_NUM_TASKS",
-    *(name for launcher in LAUNCHERS for name in launcher[1:]),
+    *(name for launcher in LAUNCHERS for name in launcher[1:] if name),
 )
 SIMULATE = "import support; machine = support.simulate({})\n"
 

@@ -86,7 +86,7 @@ def test_scope_default_and_stream_reach_the_job(gpus, patched, way):
 
     with ds.device(gpus[1], stream="new"):
         assert set(way(look)) == {look()}
-    assert set(way(look)) == {(-1, 0, (0, 0, 0, 0))}
+    assert {(device, streams) for device, _, streams in way(look)} == {(-1, (0, 0, 0, 0))}
     ds.set_default_device(gpus[2])
     assert set(way(gpus.both)) == {(gpus[2], gpus[2])}
 

@@ -8,9 +8,10 @@ from typing import Any
 from .. import _backends
 from .._checks import import_numpy
 from .._core.choice import current
-from .._core.device import Device, from_id
+from .._core.device import Device, DummyDevice
+from .._core.resolve import device_of
 from .._core.thread import on_gpu
-from .._data.location import HOST, locate, order_of
+from .._data.location import order_of
 from . import move
 from .transfer import to_device
 
@@ -28,32 +29,30 @@ def run(device: Device, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _like(target: Device | None, path: str, model: Any, args: Any, kwargs: Any) -> Any:
-    source = locate(model)
-    target = target or (current() if source is None else from_id(source))
-    ours = move.is_host_array(model) if source == HOST else move.is_gpu_array(model)
-    if source != target.id or not ours:
+    source = device_of(model)
+    target = target or source or current()
+    ours = move.is_gpu_array(model) or move.is_host_array(model)
+    if source != target or not ours:
         # The libraries want a model on their own device. Its contents do not matter.
-        if not (move.is_gpu_array(model) or move.is_host_array(model)):
-            model = import_numpy().asarray(model)
+        model = model if ours else import_numpy().asarray(model)
         dtype = kwargs.get("dtype") or move.native(model.dtype)
         model = run(target, "empty", (model.shape, dtype, order_of(model)), {})
     return run(target, path, (model, *args), kwargs)
 
 
 def _convert(target: Device | None, path: str, data: Any, args: Any, kwargs: Any) -> Any:
-    target = target or current()
-    source = locate(data)
-    if source is None and target.id < 0 and _holds_gpu_array(data):
+    target, source = target or current(), device_of(data)
+    if source is None and target is DummyDevice and _holds_gpu_array(data):
         data = to_device(data, target)
-    elif source is not None and source != target.id:
+    elif source is not None and source != target:
         if kwargs.get("copy") is False:
             raise ValueError(
-                f"copy=False is impossible: the array is on {_backends.label(source)} and is"
+                f"copy=False is impossible: the array is on {_backends.label(source.id)} and is"
                 f" wanted on {_backends.label(target.id)}. Leave copy unset."
             )
-        if source == HOST:
+        if source is DummyDevice:
             data = import_numpy().asarray(data, args[0] if args else kwargs.get("dtype"))
-        if source == HOST or move.is_gpu_array(data):
+        if source is DummyDevice or move.is_gpu_array(data):  # CuPy reads other GPU arrays itself
             data = to_device(data, target)
             kwargs.pop("copy", None)
             path = "asarray" if path == "array" and len(args) < 2 and not kwargs else path
@@ -63,24 +62,22 @@ def _convert(target: Device | None, path: str, data: Any, args: Any, kwargs: Any
 def _holds_gpu_array(data: Any) -> bool:
     while isinstance(data, (list, tuple)) and data:
         data = data[0]
-    return locate(data) not in (None, HOST)
+    return device_of(data) not in (None, DummyDevice)
 
 
 def _from_dlpack(target: Device | None, path: str, data: Any, args: Any, kwargs: Any) -> Any:
-    source = locate(data)
+    source, target = device_of(data), target or current()
     if not move.is_gpu_array(data):
-        data = run(from_id(HOST if source is None else source), path, (data, *args), {})
-    target = target or current()
-    if source == target.id:
+        data = run(source or DummyDevice, path, (data, *args), {})
+    if source == target:
         return to_device(data, target, copy=bool(kwargs.get("copy")))
     return _convert(target, "asarray", data, (), kwargs)
 
 
 def _astype(target: Device | None, path: str, array: Any, args: Any, kwargs: Any) -> Any:
-    source = locate(array)
-    target = target or from_id(HOST if source is None else source)
+    target = target or device_of(array) or DummyDevice
     array = to_device(array, target)
-    if target.id < 0:
+    if target is DummyDevice:
         return array.astype(*args, **kwargs)
     with on_gpu(target.id):
         return array.astype(*args, **kwargs)

@@ -5,22 +5,39 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from .. import _backends
 from .._checks import check_callable, import_numpy
 from .._core.choice import current
-from .._core.device import Device, DummyDevice, from_id
-from .._core.resolve import get_device_from_array
+from .._core.device import Device, DummyDevice
+from .._core.resolve import device_of, get_device_from_array
+from .._core.thread import on_gpu
 from .._data import tree as trees
-from .._data.location import is_numpy_scalar, locate
+from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
+from . import move
 from .transfer import to_device
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def get_array_module(*trees: object) -> Any:
-    """Plain `cupy` if the trees hold a GPU array, else plain `numpy`. Scopes play no part.
+    """The plain array module for some data. Scopes play no part.
 
+    Parameters
+    ----------
+    *trees
+        Arrays, or trees of them.
+
+    Returns
+    -------
+    module
+        `cupy` if they hold a GPU array, else `numpy`.
+
+    Examples
+    --------
     >>> get_array_module([numpy.zeros(1)]).__name__
     'numpy'
     """
@@ -30,10 +47,25 @@ def get_array_module(*trees: object) -> Any:
 
 
 def check_same_device(*trees: object, **named: object) -> Device:
-    """The one device of all arrays in the arguments, or the CPU if there is no array.
+    """The one device of all the arrays in the arguments.
 
-    Raises `DeviceMismatchError`, naming each argument and its device. Scalars go with any device.
+    Parameters
+    ----------
+    *trees, **named
+        Arrays, or trees of them. Scalars go with any device.
 
+    Returns
+    -------
+    Device
+        The CPU if there is no array.
+
+    Raises
+    ------
+    DeviceMismatchError
+        Naming each argument, its device and the fix.
+
+    Examples
+    --------
     >>> check_same_device(x=numpy.zeros(1), scale=2.0)
     <Device cpu>
     """
@@ -42,33 +74,49 @@ def check_same_device(*trees: object, **named: object) -> Device:
 
 def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device | None:
     numbered = ((f"argument {position}", tree) for position, tree in enumerate(args))
-    found: list[tuple[int, str, trees.Shape, int]] = []
+    found: list[tuple[Device, str, trees.Shape, int, Any]] = []
     for name, tree in (*numbered, *kwargs.items()):
         leaves, shape = trees.flatten(tree)
-        places = set()
         for position, leaf in enumerate(leaves):
-            place = locate(leaf)
-            if place is not None and place not in places and not is_numpy_scalar(leaf):
-                places.add(place)
-                found.append((place, name, shape, position))
-    places = {each[0] for each in found}
-    if len(places) < 2:
-        return from_id(places.pop()) if places else None
-    where = ", ".join(
-        f"{trees.path_of(shape, position, name)} is on {_backends.label(place)}"
-        for place, name, shape, position in found
-    )
-    target = from_id(next(each[0] for each in found if each[0] >= 0))
+            if (device := device_of(leaf)) is not None and not is_numpy_scalar(leaf):
+                found.append((device, name, shape, position, leaf))
+    devices = {each[0] for each in found}
+    if len(devices) < 2:
+        return devices.pop() if devices else None
+    target = next(each[0] for each in found if each[0] is not DummyDevice)
+    places: dict[object, str] = {}
+    cure = None
+    for device, name, shape, position, leaf in found:
+        if (name, device) not in places:
+            path = trees.path_of(shape, position, name)
+            places[name, device] = f"{path} is on {_backends.label(device.id)}"
+        if not cure and device != target and (reason := move.obstacle(leaf, target)):
+            cure = f"to_device cannot move {trees.path_of(shape, position, name)}: {reason}"
     raise DeviceMismatchError(
-        f"Arrays must share one device, but {where}. Move them with to_device(x, '{target}')."
+        f"Arrays must share one device, but {', '.join(places.values())}. "
+        + (cure or f"Move them with to_device(x, '{target}').")
     )
 
 
-def numpy_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Run a NumPy function on host copies, in a CPU scope, and send its arrays back.
+def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a NumPy function, so that it runs on host copies, in a CPU scope.
 
-    They go to the inputs' device, or to `get_device()` where no input is an array. Writes to an
-    argument reach only the copy. Inputs on several devices raise `DeviceMismatchError`.
+    Parameters
+    ----------
+    function : callable
+        What it writes to an argument, such as `out=`, is copied back to that argument.
+
+    Returns
+    -------
+    callable
+        Its arrays go to the inputs' device, or to `get_device()` where no input is an array.
+
+    Raises
+    ------
+    TypeError
+        If `function` is a coroutine or a generator.
+    DeviceMismatchError
+        At a call whose inputs are on several devices.
     """
     check_callable("function", function)
     kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
@@ -76,11 +124,29 @@ def numpy_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError("numpy_fallback takes a plain function, not a coroutine or a generator.")
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
         device = _shared_device(args, kwargs) or current()
-        args, kwargs = to_device((args, kwargs), DummyDevice)
+        inputs = trees.flatten((args, kwargs), move.moves_itself)[0]
+        host_args, host_kwargs = moved = to_device((args, kwargs), DummyDevice)
+        pairs = zip(inputs, trees.flatten(moved, move.moves_itself)[0], strict=False)
+        copies = {id(c): (x, c, c.tobytes()) for x, c in pairs if move.is_gpu_array(x)}
         with DummyDevice:
-            result = function(*args, **kwargs)
+            result = function(*host_args, **host_kwargs)
+        for original, copy, before in copies.values():
+            if copy.tobytes() != before:
+                _overwrite(original, copy, device)
+        leaves, shape = trees.flatten([result], move.moves_itself)
+        if any(id(leaf) in copies for leaf in leaves):  # as NumPy returns `out` itself
+            own = [copies[id(leaf)][0] if id(leaf) in copies else leaf for leaf in leaves]
+            result = trees.rebuild(shape, own)[0]
         return to_device([result], device)[0]
 
     return call
+
+
+def _overwrite(array: Any, values: Any, device: Device) -> None:
+    if array.flags.c_contiguous:
+        move.move(values, device, array)
+        return
+    with on_gpu(device.id):
+        array[...] = move.move(values, device)

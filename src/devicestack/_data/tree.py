@@ -1,7 +1,11 @@
-"""The tree walker: tuples, named tuples, lists, mappings and dataclasses, nested in any way."""
+"""The tree walker: tuples, named tuples, lists, mappings and records, nested in any way.
+
+A record is a dataclass, an attrs class or a namespace.
+"""
 
 from __future__ import annotations
 
+import sys
 from _collections_abc import Mapping  # `collections.abc` would import all of `collections`
 
 from .._errors import type_name
@@ -13,7 +17,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_DEPTH = 100
-_SEQUENCE, _MAPPING, _DATACLASS = "sequence", "mapping", "dataclass"
+SimpleNamespace = type(sys.implementation)
+_SEQUENCE, _MAPPING, _RECORD = "sequence", "mapping", "record"
 _KINDS: dict[type, str | None] = {
     **dict.fromkeys((int, float, bool, str, bytes, type(None))),
     list: _SEQUENCE,
@@ -35,7 +40,7 @@ class Branch:
 
     def step(self, key: Any) -> str:
         """How Python code reaches the child under `key`."""
-        if self.kind == _DATACLASS:
+        if self.kind == _RECORD:
             return f".{key}"
         if self.kind == _SEQUENCE and hasattr(self.node, "_fields"):
             return f".{self.node._fields[key]}"
@@ -66,7 +71,12 @@ def kind_of(node: object) -> str | None:
         return None if cls.__module__.startswith("scipy.sparse") else _MAPPING  # DOK is a dict
     if isinstance(node, (list, tuple)):
         return _SEQUENCE
-    return _DATACLASS if hasattr(cls, "__dataclass_fields__") else None
+    if hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__"):
+        return _RECORD
+    argparse = sys.modules.get("argparse")
+    if isinstance(node, SimpleNamespace) or (argparse and isinstance(node, argparse.Namespace)):
+        return None if {"shape", "device"} <= vars(node).keys() else _RECORD  # it poses as an array
+    return None
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Shape]:
@@ -86,7 +96,7 @@ def _visit(node: Any, is_leaf: Callable[[Any], bool] | None, out: list[Any], dep
             f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
         )
     keys = _keys(node, kind)
-    values = [getattr(node, key) for key in keys] if kind == _DATACLASS else [node[k] for k in keys]
+    values = [getattr(node, key) for key in keys] if kind == _RECORD else [node[k] for k in keys]
     return Branch(node, kind, keys, [_visit(value, is_leaf, out, depth + 1) for value in values])
 
 
@@ -95,9 +105,18 @@ def _keys(node: Any, kind: str) -> Sequence[Any]:
         return range(len(node))
     if kind == _MAPPING:
         return list(node)
-    import dataclasses
+    if hasattr(type(node), "__dataclass_fields__"):
+        import dataclasses
 
-    return [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+        fields = dataclasses.fields(node)
+    elif (fields := getattr(type(node), "__attrs_attrs__", None)) is None:  # type: ignore[assignment]
+        return list(vars(node))
+    return [field.name for field in fields if hasattr(node, field.name)]
+
+
+def flat_dict(keys: Sequence[Any]) -> Shape:
+    """The shape of a dictionary that has one leaf under each key."""
+    return Branch({}, _MAPPING, keys, [None] * len(keys))
 
 
 def paths(shape: Shape, prefix: str = "") -> Iterator[str]:
@@ -126,7 +145,7 @@ def columns(shape: Shape, trees: Sequence[Any], path: str = "") -> list[Sequence
             raise ShapeMismatchError(path, position, shape.node, tree)
     found: list[Sequence[Any]] = []
     for key, child in zip(keys, shape.children, strict=True):
-        column = [getattr(t, key) for t in trees] if kind == _DATACLASS else [t[key] for t in trees]
+        column = [getattr(t, key) for t in trees] if kind == _RECORD else [t[key] for t in trees]
         found += [column] if child is None else columns(child, column, path + shape.step(key))
     return found
 
@@ -158,7 +177,7 @@ def _build(branch: Branch, leaves: Iterator[Any]) -> Any:
         if branch.kind == _MAPPING:
             return _like_mapping(node, dict(zip(branch.keys, values, strict=True)))
         if isinstance(node, tuple):
-            return cls._make(values) if hasattr(cls, "_make") else cls(values)
+            return _like_tuple(node, values)
         # A copy keeps other attributes, and runs neither __init__ nor __post_init__ again.
         new = _copy(node)
         if branch.kind == _SEQUENCE:
@@ -180,8 +199,17 @@ def _copy(node: Any) -> Any:
     return copy.copy(node)
 
 
+def _like_tuple(node: Any, values: list[Any]) -> Any:
+    try:
+        new = tuple.__new__(type(node), values)  # the class's own may want other arguments
+    except TypeError:  # a type written in C
+        return type(node)(values)
+    if hasattr(node, "__dict__"):
+        vars(new).update(vars(node))
+    return new
+
+
 def _like_mapping(node: Any, items: dict[Any, Any]) -> Any:
-    # The shallow copy of another mapping could share its storage with the original.
     if isinstance(node, dict):
         try:
             new = _copy(node)
@@ -193,4 +221,20 @@ def _like_mapping(node: Any, items: dict[Any, Any]) -> Any:
             if getattr(node, "__dict__", None) is node:
                 new.__dict__ = new
             return new
-    return type(node)(items)
+    # The shallow copy of another mapping would share its storage with the original. So that is
+    # replaced where it can be found, and otherwise the class must build a new one.
+    held = getattr(node, "__dict__", {})
+    stores = [name for name, value in held.items() if _is_storage(value, node)]
+    if stores and not isinstance(node, dict):
+        new = object.__new__(type(node))
+        vars(new).update(held, **{name: _like_mapping(held[name], items) for name in stores})
+        return new
+    new = type(node)(items)
+    if held and held is not node:
+        vars(new).update({name: held[name] for name in held.keys() - vars(new).keys()})
+    return new
+
+
+def _is_storage(value: Any, node: Any) -> bool:
+    same_keys = isinstance(value, dict) and value.keys() == set(node)
+    return same_keys and all(value[key] is node[key] for key in value)

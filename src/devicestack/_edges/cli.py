@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
+from .._backends.cuda.diagnosis import INSTALL
 from .._errors import DeviceError
 from ..testing import virtual_gpus
 from . import machine, selfcheck
@@ -21,9 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m devicestack",
         description="List the devices, and check that arrays land where scopes ask for them.",
-        epilog="Exits 1 if an array landed wrongly, and 2 for a bad argument or setting.",
+        epilog="Exits 1 if a check fails, and 2 for a bad argument or setting.",
     )
     parser.add_argument("--virtual", type=_count, metavar="N", help="use N virtual GPUs")
+    parser.add_argument("--no-kernels", action="store_true", help="try no kernel on real GPUs")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--version", action="version", version=f"devicestack {__version__}")
     options = parser.parse_args(arguments)
@@ -33,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if options.virtual is not None:
                 stack.enter_context(virtual_gpus(options.virtual))
             report = machine.describe()
-            report.update(selfcheck.run())
+            report.update(selfcheck.run(kernels=not options.no_kernels))
     except DeviceError as error:
         print(f"devicestack: {error}", file=sys.stderr)
         if options.json:
@@ -69,6 +71,11 @@ def _as_text(report: dict[str, Any]) -> str:
         facts = [each["name"]]
         if each["total_memory"]:
             facts.append(f"{each['total_memory'] / 2**30:.1f} GiB")
+            if each["device"] != "cpu":
+                free = each["free_memory"]
+                facts.append(
+                    "free memory unknown" if free is None else f"{free / 2**30:.1f} GiB free"
+                )
         if any(each["compute_capability"] or ()):
             facts.append("compute capability {}.{}".format(*each["compute_capability"]))
         lines.append(f"  {label(each['device']):18}{', '.join(facts)}")
@@ -84,9 +91,14 @@ def _as_text(report: dict[str, Any]) -> str:
         wrong = "" if check["ok"] else f"WRONG (get_device() said {check['reported']})"
         row = f"{check['where']:28}{label(check['asked']):18}{label(check['landed']):18}{wrong}"
         lines.append(row.rstrip())
+    for each in report["kernels"]:
+        outcome = "ran" if each["ok"] else f"FAILED ({each['error']})"
+        lines.append(f"{'a kernel':28}{each['device']:18}{outcome}")
+    if not all(each["ok"] for each in report["kernels"]):
+        lines += ["", f"CuPy cannot run kernels here. {INSTALL}"]
     lines += ["", *(f"Not checked: {gap}" for gap in report["not_checked"])]
-    wrong_count = sum(not check["ok"] for check in report["checks"])
-    total = len(report["checks"])
+    wrong_count = sum(not check["ok"] for check in (*report["checks"], *report["kernels"]))
+    total = len(report["checks"]) + len(report["kernels"])
     lines.append(
         f"FAILED: {wrong_count} of {total} checks."
         if wrong_count
@@ -96,7 +108,8 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def _launcher(found: dict[str, Any]) -> str:
-    parts = [found["name"], f"local rank {found['local_rank']}"]
+    local = found["local_rank"]
+    parts = [found["name"], "no local rank" if local is None else f"local rank {local}"]
     if found["size"] is not None:
         parts.append(f"rank {found['rank']} of {found['size']}")
     return ", ".join(parts)

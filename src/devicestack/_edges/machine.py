@@ -9,15 +9,18 @@ from typing import Any
 
 from .. import __version__, _backends
 from .._backends.cuda import diagnosis, nvml, visibility
-from .._core.device import DummyDevice, from_id
+from .._core.device import Device, DummyDevice, from_id
 from .._core.resolve import get_default_device
-from .._errors import DeviceUnavailableError
+from .._errors import DeviceUnavailableError, InvalidDeviceError
 from .._hardware import gpus as hardware
 from .._hardware import launcher
+from .._hardware.memory import memory_info
 
 
 def describe() -> dict[str, Any]:
     try:
+        if hardware.is_available():
+            hardware.current_gpu()  # CUDA may refuse to start, although NVML lists GPUs
         hardware.check_cuda_available()
         reason = None
     except DeviceUnavailableError as error:
@@ -29,9 +32,17 @@ def describe() -> dict[str, Any]:
         "cuda_visible_devices": os.environ.get(visibility.VARIABLE),
         "launcher": _launcher(),
         "default": str(get_default_device()),
-        "devices": [{"device": str(d), **hardware.device_info(d)._asdict()} for d in devices],
+        "devices": [_device(each) for each in devices],
         "no_gpu_reason": reason,
     }
+
+
+def _device(device: Device) -> dict[str, Any]:
+    try:
+        free = None if device is DummyDevice else memory_info(device).free
+    except DeviceUnavailableError:
+        free = None
+    return {"device": str(device), **hardware.device_info(device)._asdict(), "free_memory": free}
 
 
 def _versions() -> dict[str, str | None]:
@@ -54,6 +65,11 @@ def _launcher() -> dict[str, Any] | None:
     found = launcher.detect()
     if found is None:
         return None
-    complete = found.rank in os.environ and found.size in os.environ
-    rank, size = launcher.rank_and_size() if complete else (None, None)
-    return {"name": found.name, "local_rank": launcher.local_rank()[0], "rank": rank, "size": size}
+    try:
+        rank, size = launcher.rank_and_size()
+    except InvalidDeviceError:
+        if found.rank in os.environ and found.size in os.environ:
+            raise
+        rank = size = None  # type: ignore[assignment]
+    local, variable = launcher.local_rank()
+    return {"name": found.name, "local_rank": variable and local, "rank": rank, "size": size}

@@ -12,7 +12,7 @@ import pytest
 import devicestack
 
 from .._checks import as_integer
-from .._core import repair, stack
+from ..testing._state import Checkpoint
 
 _MARKERS = (
     "gpu(n=1): skip unless n GPUs are usable; with --require-gpus, fail instead",
@@ -99,6 +99,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     cases = [pytest.param(i, id=_backends.label(i).replace(" ", "")) for i in (-1, *gpus)]
     metafunc.parametrize("each_device", cases, indirect=True)
 
+    # Fixtures are set up in this list's order. The test's other ones must run inside the scope,
+    # and those that several tests share must not.
+    names = metafunc.fixturenames
+    scopes = [getattr(metafunc._arg2fixturedefs.get(n, [None])[-1], "scope", None) for n in names]
+    names.insert(scopes.index("function"), names.pop(names.index("each_device")))
+
 
 @pytest.fixture
 def each_device(request: pytest.FixtureRequest) -> Iterator[devicestack.Device]:
@@ -110,12 +116,25 @@ def each_device(request: pytest.FixtureRequest) -> Iterator[devicestack.Device]:
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+    """A default that a fixture sets ends with that fixture."""
+    before, changed = Checkpoint(), False
+    # Added first, so it runs after the fixture's own teardown.
+    request.addfinalizer(lambda: before.restore_defaults() if changed else None)
+    try:
+        return (yield)
+    finally:
+        changed = before.defaults_changed()
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    before = stack.variable.get()
+    before = Checkpoint()
     try:
         result = yield
     finally:
-        leaked = _close_leaks(before)
+        leaked = before.close_scopes()
+        before.restore_defaults()
     if leaked:
         pytest.fail(
             f"This test left a device scope open: {leaked}. Look for __enter__ without __exit__,"
@@ -123,16 +142,3 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
             pytrace=False,
         )
     return result
-
-
-def _close_leaks(before: stack.Frame) -> list[devicestack.Device | None]:
-    """Close the scopes opened since `before`, so that later tests start clean."""
-    top = stack.variable.get()
-    if top is before:
-        return []
-    frames = [frame for frame in stack.frames(top) if frame.caller is not None]
-    kept = sum(frame.caller is not None for frame in stack.frames(before.parent or before))
-    leaked = frames[: max(len(frames) - kept - (before.parent is not None), 0)]
-    for frame in leaked:
-        repair.abandon(frame)
-    return [frame.device for frame in reversed(leaked)]

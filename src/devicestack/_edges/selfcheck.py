@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from typing import Any
 
@@ -16,7 +17,7 @@ from .._threads.pool import ThreadPoolExecutor
 Check = dict[str, Any]
 
 
-def run() -> dict[str, Any]:
+def run(kernels: bool) -> dict[str, Any]:
     gpus = [each for each in try_all_gpus() if each.id >= 0]
     devices = [*gpus, DummyDevice]
     # Each device is paired with the next one, which is entered inside it.
@@ -25,7 +26,27 @@ def run() -> dict[str, Any]:
     gaps = [] if gpus else ["placement on a GPU, because none is usable."]
     if not _has_numpy():
         gaps.append("real arrays, because NumPy is not installed. Only the devices were compared.")
-    return {"checks": checks, "not_checked": gaps, "ok": all(check["ok"] for check in checks)}
+    real = [] if _backends.active.virtual else gpus
+    if real and not kernels:
+        gaps.append("kernels, because of --no-kernels.")
+    tried = [_try_kernel(gpu) for gpu in real if kernels]
+    ok = all(each["ok"] for each in (*checks, *tried))
+    return {"checks": checks, "kernels": tried, "not_checked": gaps, "ok": ok}
+
+
+def _try_kernel(gpu: Device) -> Check:
+    """Allocation needs only the driver. A kernel needs the toolkit's compiler and headers too."""
+    try:
+        with gpu:
+            cupy = _backends.active.memory().module
+            # The cache on disk could hide a missing compiler, so the source is new each time.
+            source = f"y = 2 * x /* {os.urandom(8).hex()} */"
+            double = cupy.ElementwiseKernel("int32 x", "int32 y", source, "devicestack_check")
+            found = double(cupy.asarray([1, 2, 3], "int32")).get().tolist()
+        error = None if found == [2, 4, 6] else f"doubling [1, 2, 3] gave {found}"
+    except Exception as failure:
+        error = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+    return {"device": str(gpu), "ok": error is None, "error": error}
 
 
 def _has_numpy() -> bool:

@@ -1,17 +1,19 @@
-"""What hardware there is, and which part of it is this process's."""
+"""What GPUs there are, and which of them is this process's."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+import warnings
+from typing import TYPE_CHECKING, NamedTuple, SupportsIndex
 
 from .. import _backends
-from .._checks import check_integer
-from .._core.choice import as_device, existing
+from .._core.choice import as_device
 from .._core.device import Device, DummyDevice, from_id, gpu
-from .._errors import DeviceUnavailableError, quote, type_name
+from .._errors import DeviceUnavailableError
 from . import launcher
+
+if TYPE_CHECKING:
+    from .._typing import DeviceLike
 
 
 class DeviceInfo(NamedTuple):
@@ -26,43 +28,103 @@ DeviceInfo.__module__ = "devicestack"
 
 
 def num_gpus() -> int:
-    """The number of usable GPUs: 0 without CuPy, a driver or a GPU.
+    """Count the usable GPUs. Where NVML can answer, it does not start CUDA, so a fork stays safe.
 
-    Where NVML can answer, it does not start CUDA, so a later fork is safe.
+    Returns
+    -------
+    int
+        0 without CuPy, a driver or a GPU. It never raises.
     """
     return _backends.active.count()
 
 
 def is_available() -> bool:
-    """Whether a GPU is usable. `check_cuda_available` gives the reason when none is."""
+    """Whether a GPU is usable. `check_cuda_available` gives the reason when none is.
+
+    Returns
+    -------
+    bool
+    """
     return _backends.active.count() > 0
 
 
 def check_cuda_available() -> None:
-    """Raise `DeviceUnavailableError`, with the reason and its cure, unless a GPU is usable."""
+    """Insist on a usable GPU.
+
+    Raises
+    ------
+    DeviceUnavailableError
+        With the reason why there is none, and its cure.
+    """
     _backends.active.check(0)
 
 
-def try_gpu(i: int = 0) -> Device:
-    """GPU `i` if it is usable, else the CPU."""
+def try_gpu(i: SupportsIndex = 0) -> Device:
+    """A GPU if it is usable, else the CPU.
+
+    Parameters
+    ----------
+    i : int
+
+    Returns
+    -------
+    Device
+
+    Raises
+    ------
+    TypeError, InvalidDeviceError
+        If `i` is no integer, or is negative.
+    """
     device = gpu(i)
     return device if device.id < _backends.active.count() else DummyDevice
 
 
 def try_all_gpus() -> list[Device]:
-    """Every usable GPU, else a list of the CPU alone."""
+    """Every usable GPU, else the CPU alone.
+
+    Returns
+    -------
+    list of Device
+        It is never empty.
+    """
     return [from_id(i) for i in range(_backends.active.count())] or [DummyDevice]
 
 
 def current_gpu() -> Device:
-    """The GPU that CUDA really has in this thread, whatever the scopes say. Starts CUDA."""
+    """The GPU that CUDA really has in this thread, whatever the scopes say. It starts CUDA.
+
+    Returns
+    -------
+    Device
+
+    Raises
+    ------
+    DeviceUnavailableError
+        If no GPU is usable.
+    """
     return from_id(_backends.active.current())
 
 
-def device_info(spec: object = None) -> DeviceInfo:
-    """A device's name, compute capability and total memory. A GPU starts CUDA, but no context."""
+def device_info(spec: DeviceLike = None) -> DeviceInfo:
+    """Describe a device. A GPU starts CUDA, but gets no context.
+
+    Parameters
+    ----------
+    spec : DeviceLike, optional
+        By default, `get_device()`.
+
+    Returns
+    -------
+    DeviceInfo
+        Its `name`, `compute_capability` and `total_memory`.
+
+    Raises
+    ------
+    DeviceUnavailableError
+        If the GPU is missing.
+    """
     device = as_device(spec)
-    if device.id >= 0:
+    if device is not DummyDevice:
         return DeviceInfo(*_backends.active.info(device.id))
     try:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -81,15 +143,39 @@ def count_or_explain() -> int:
 
 
 def local_device(share: bool = False) -> Device:
-    """The GPU for this process's local rank under torchrun, MPI or Slurm.
+    """The GPU for this process's local rank, under torchrun, MPI, Slurm and their like.
 
-    One visible GPU serves any rank, and a machine with none gives the CPU. A rank past the last of
-    several GPUs is an error, unless `share` lets ranks wrap round.
+    Parameters
+    ----------
+    share : bool
+        Let ranks past the last GPU wrap round.
+
+    Returns
+    -------
+    Device
+        One visible GPU serves any rank, and a machine with none gives the CPU.
+
+    Raises
+    ------
+    DeviceUnavailableError
+        For a rank past the last of several GPUs, or GPUs that are present but unusable.
+
+    Warns
+    -----
+    RuntimeWarning
+        If there are several ranks and several GPUs, but no local rank.
     """
     rank, variable = launcher.local_rank()
     count = count_or_explain()
     if not count:
         return DummyDevice
+    if count > 1 and (sign := launcher.unknown_local_rank()):
+        warnings.warn(
+            f"{sign} suggests several ranks, but the launcher gave no local rank, so each one on"
+            " this host takes GPU 0. Set LOCAL_RANK for each process.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if 1 < count <= rank and not share:
         raise DeviceUnavailableError(
             f"{variable}={rank}, but the last of this process's {count} GPUs is"
@@ -97,43 +183,3 @@ def local_device(share: bool = False) -> Device:
             " local_device(share=True)."
         )
     return from_id(rank % count)
-
-
-def resolve_devices(
-    devices: Iterable[object] | None = None, num_gpus: int | None = None
-) -> list[Device]:
-    """The devices that a `devices=` or a `num_gpus=` argument names, else `try_all_gpus()`.
-
-    Each must exist. `num_gpus=0` means the CPU.
-
-    >>> resolve_devices(["cpu"])
-    [<Device cpu>]
-    """
-    if devices is not None and num_gpus is not None:
-        raise ValueError(
-            f"Pass devices or num_gpus, not both: got {quote(devices)} and {num_gpus}."
-        )
-    if num_gpus is not None:
-        if count := check_integer("num_gpus", num_gpus, 0):
-            _backends.active.check(count - 1)
-        return [from_id(i) for i in range(count)] or [DummyDevice]
-    if devices is None:
-        return try_all_gpus()
-    found = device_list(devices)
-    for position, device in enumerate(found):
-        if device in found[:position]:
-            name = _backends.label(device.id)
-            raise ValueError(f"devices names {name} twice. List each device once.")
-    return [existing(device) for device in found]
-
-
-def device_list(devices: Iterable[object]) -> list[Device]:
-    if isinstance(devices, (str, bytes)) or not isinstance(devices, Iterable):
-        raise TypeError(
-            f"devices must be a list of devices, not {type_name(devices)} {quote(devices)}."
-            f" For one device, write [{quote(devices)}]."
-        )
-    found = [as_device(each) for each in devices]
-    if not found:
-        raise ValueError("devices is empty. Name at least one, or use try_all_gpus().")
-    return found

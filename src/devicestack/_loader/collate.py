@@ -8,13 +8,15 @@ from typing import Any
 from .. import _backends
 from .._arrays import move
 from .._checks import import_numpy
+from .._core.device import Device, DummyDevice
+from .._core.resolve import device_of
 from .._core.thread import on_gpu
 from .._data import tree as trees
-from .._data.location import HOST, locate
 from .._errors import DeviceMismatchError, type_name
 
 # Gives an empty host array of a shape and dtype, or None to let NumPy allocate.
 Allocate = Callable[[tuple[int, ...], Any], Any]
+Leaves = tuple[list[Any], trees.Shape]  # a flattened batch
 
 _NUMBERS = frozenset((bool, int, float, complex))
 _INTEGERS = frozenset((int,))
@@ -45,9 +47,7 @@ def _difference(path: str, samples: Sequence[int], row: int, first: str, other: 
     )
 
 
-def collate(
-    items: Sequence[Any], samples: Sequence[int], allocate: Allocate | None
-) -> tuple[list[Any], trees.Shape]:
+def collate(items: Sequence[Any], samples: Sequence[int], allocate: Allocate | None) -> Leaves:
     """The batch as leaves, each an array or a list with one row for each item, and their shape."""
     if trees.kind_of(items[0]) is None:
         return [_stack(Field(items, samples, None, 0), allocate)], None
@@ -85,25 +85,25 @@ def _stack(field: Field, allocate: Allocate | None) -> Any:
             )
     if places[0] is None:
         return list(values)
-    if places[0] != HOST:
+    if places[0] is not DummyDevice:
         return _gpu_arrays(field, places[0])
     if any(hasattr(cls, "mask") and issubclass(cls, numpy.ndarray) for cls in types):
-        _dtype(field, values)
+        _dtype(field, [numpy.asanyarray(value) for value in values])
         return numpy.ma.stack(values)
     return _host_arrays(field, [numpy.asarray(value) for value in values], allocate)
 
 
-def _place(value: Any, numpy: Any) -> int | None:
+def _place(value: Any, numpy: Any) -> Device | None:
     """Where a value that can be stacked lives. None for one that is listed."""
     if isinstance(value, (int, float, complex)):
-        return HOST
+        return DummyDevice
     if isinstance(value, numpy.generic):
-        return HOST if value.dtype.kind in "biufcV" else None
-    return None if "sparse" in type(value).__module__ else locate(value)
+        return DummyDevice if value.dtype.kind in "biufcV" else None
+    return None if "sparse" in type(value).__module__ else device_of(value)
 
 
-def _describe(value: object, place: int | None) -> str:
-    where = "" if place is None or place == HOST else f" on {_backends.label(place)}"
+def _describe(value: object, place: Device | None) -> str:
+    where = "" if place is None or place is DummyDevice else f" on {_backends.label(place.id)}"
     return f"a {type_name(value)}{where}"
 
 
@@ -119,6 +119,10 @@ def _numbers(field: Field, types: set[type]) -> Any:
         if types <= {int, bool} and 0 <= min(field.values) <= max(field.values) < 2**64:
             return import_numpy().array(field.values, "uint64")
         return list(field.values)
+    if int in types and array.dtype.kind in "fc" and array.tolist() != list(field.values):
+        pairs = zip(array.tolist(), field.values, strict=True)
+        if any(type(old) is int and new != old for new, old in pairs):
+            return list(field.values)
     return array
 
 
@@ -130,10 +134,32 @@ def _dtype(field: Field, arrays: Sequence[Any]) -> Any:
         if array.shape != shape:
             raise ValueError(field.differs(row, f"shape {shape}", f"shape {array.shape}"))
         if array.dtype != dtype:
-            if (array.dtype.kind in "biufc") != (dtype.kind in "biufc"):
+            if _family(array.dtype) != _family(dtype):
                 raise ValueError(field.differs(row, f"dtype {first.dtype}", f"dtype {array.dtype}"))
             dtype = import_numpy().promote_types(dtype, array.dtype)
+    if any(array.dtype != dtype for array in arrays):
+        _check_exact(field, arrays, dtype)
     return move.native(dtype)
+
+
+def _family(dtype: Any) -> str:
+    return "number" if dtype.kind in "biufc" else str(dtype.kind)
+
+
+def _check_exact(field: Field, arrays: Sequence[Any], dtype: Any) -> None:
+    """Large integers do not survive as floats, nor distant dates in a finer unit."""
+    for array in arrays:
+        integers = array.dtype.kind in "iu" and array.itemsize > 4 and dtype.kind in "fc"
+        if integers or (array.dtype.kind in "Mm" and array.dtype != dtype):
+            values = move.move(array, DummyDevice)
+            if integers:
+                exact = values.astype("float64").tolist() == values.tolist()
+            else:
+                exact = values.astype(dtype).astype(values.dtype).tobytes() == values.tobytes()
+            if not exact:
+                other = next(at for at, x in enumerate(arrays) if x.dtype != arrays[0].dtype)
+                first, second = (f"dtype {arrays[at].dtype}" for at in (0, other))
+                raise ValueError(field.differs(other, first, f"{second}, and one would be rounded"))
 
 
 def _host_arrays(field: Field, arrays: Sequence[Any], allocate: Allocate | None) -> Any:
@@ -147,10 +173,10 @@ def _host_arrays(field: Field, arrays: Sequence[Any], allocate: Allocate | None)
     return batch
 
 
-def _gpu_arrays(field: Field, gpu: int) -> Any:
+def _gpu_arrays(field: Field, gpu: Device) -> Any:
     for value in field.values:
-        if (reason := move.obstacle(value, gpu, gpu)) is not None:
+        if (reason := move.obstacle(value, gpu)) is not None:
             path = trees.path_of(field.shape, field.position, "item")
             raise TypeError(f"Cannot collate {path}: {reason}")
-    with on_gpu(gpu) as memory:
+    with on_gpu(gpu.id) as memory:
         return memory.stack(field.values, _dtype(field, field.values))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import sample
-
-Numbered = tuple[int, Any]  # an item of an iterable, after its position there
+from .source import Numbered
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Order:
         return whole + (rest > 0 and not self.drop_last)
 
     def indices(self, total: int, epoch: int, start: int) -> Iterator[Sequence[int]]:
-        """The batches of an indexable source, from batch `start`."""
+        """The batches of an indexable source, from batch `start`. Shuffled ones are arrays."""
         # Padding takes positions past the end, which wrap round to the start.
         positions = range(self.shard, self.shard + self.share(total) * self.shards, self.shards)
         shuffled = None
@@ -45,31 +44,35 @@ class Order:
             batch: Sequence[int] = positions[number * size : (number + 1) * size]
             if batch[-1] >= total:
                 batch = [position % total for position in batch]
-                yield batch if shuffled is None else shuffled[batch].tolist()
+                yield batch if shuffled is None else shuffled[batch]
             elif shuffled is None:
                 yield batch
             else:
-                yield shuffled[batch[0] : batch[-1] + 1 : self.shards].tolist()
+                yield shuffled[batch[0] : batch[-1] + 1 : self.shards]
 
-    def groups(self, items: Iterator[Numbered], epoch: int) -> Iterator[list[Numbered]]:
-        """The batches of an iterable source."""
+    def groups(
+        self, items: Iterator[Numbered], epoch: int, keep: Callable[[Any], Any]
+    ) -> Iterator[list[Numbered]]:
+        """The batches of an iterable source. `keep` sees each item before the next is read."""
         if self.shards > 1:
-            items = self._own(items)
+            items = self._own(items, keep)
+        else:
+            items = ((position, keep(item)) for position, item in items)
         if self.shuffle:
             items = self._mixed(items, epoch)
         while batch := list(itertools.islice(items, self.batch_size)):
             if len(batch) == self.batch_size or not self.drop_last:
                 yield batch
 
-    def _own(self, items: Iterator[Numbered]) -> Iterator[Numbered]:
+    def _own(self, items: Iterator[Numbered], keep: Callable[[Any], Any]) -> Iterator[Numbered]:
         first_round: list[Numbered] = []
         mine = None
         total = 0
-        for item in items:
+        for position, item in items:
             if self.uneven == "pad" and total < self.shards:
-                first_round.append(item)
+                first_round.append((position, keep(item)))
             if total % self.shards == self.shard:
-                mine = item
+                mine = position, keep(item)
             total += 1
             # Under "drop", an item is ours only once every shard has had one.
             if mine is not None and (self.uneven != "drop" or total % self.shards == 0):

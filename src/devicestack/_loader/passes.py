@@ -1,60 +1,66 @@
-"""One pass, as the consumer sees it: batches in order, from a bounded window of jobs."""
+"""One pass, as its consumers see it: batches in order, from a bounded window of jobs."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import itertools
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from .._core.carry import Handoff
-from .._core.entry import run_under
-from .._core.stack import variable, wanted
-from .._data.tree import rebuild
-from . import waiting
+from .job import Job
+from .plan import Plan
 from .production import Production
-from .staging import Staged
+from .progress import Progress
+from .staging import Staged, deliver
 from .stats import Stats
-from .workers import Job, Stage, Workers
-
-if TYPE_CHECKING:
-    from .loader import DeviceLoader
+from .workers import Inline, Threaded
 
 _COPIES_AHEAD = 2
-_END = object()
+_END, _TAKEN = object(), object()
 
 
 class Pass:
-    """An iterator, sync and async. It does nothing until its first `next`."""
+    """An iterator, sync and async, for any number of consumers. It starts at its first `next`.
 
-    def __init__(self, loader: DeviceLoader) -> None:
-        self._loader = loader
-        self._production: Production | None = None
-        self._workers: Workers | None = None
-        self._window: deque[Job] = deque()
-        self._staged: dict[int, Staged] = {}
-        self._closed = False
-        self._stats = Stats()
+    `begin` is called then, with the pass. It gives where to start, and where to keep count.
+    """
+
+    def __init__(self, plan: Plan, begin: Callable[[Pass], tuple[Plan, Progress, Stats]]) -> None:
+        self._plan = plan
+        self._begin = begin
+        self._progress, self._stats = Progress(0, 0), Stats()
+        self._started = self._closed = False
+        self._loading: Inline | Threaded | None = None
         self._jobs: Iterator[Job] = iter(())
         self._end: int | None = None
+        self._window: deque[Job] = deque()
+        self._staged: dict[int, Staged] = {}
+        self._lock = threading.RLock()  # nobody waits for a worker while holding it
 
-    def __iter__(self) -> Pass:
+    def __iter__(self) -> Self:
         return self
 
-    def __aiter__(self) -> Pass:
+    def __aiter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         try:
-            job = self._head()
-            if job is not None and not job.finished:
-                began = perf_counter()
-                waiting.block(job, self._loader._timeout)
-                self._stats.waiting += perf_counter() - began
-            batch = self._take(job)
+            if not self._started:
+                self._start(self._handoff())
+            batch = _TAKEN
+            while batch is _TAKEN:
+                job = self._head()
+                if job is not None and not job.finished:
+                    began = perf_counter()
+                    job.block(self._plan.timeout)
+                    self._stats.waiting += perf_counter() - began
+                batch = self._take(job)
         except BaseException:
             self.close()
             raise
@@ -63,13 +69,19 @@ class Pass:
         return batch
 
     async def __anext__(self) -> Any:
+        from .._waiting import in_thread, until
+
         try:
-            job = self._head()
-            if job is not None:
-                began = perf_counter()
-                await waiting.suspend(job, self._loader._timeout)
-                self._stats.waiting += perf_counter() - began
-            batch = self._take(job)
+            if not self._started:  # a large shuffle, or a sampler, would stall the loop
+                start = functools.partial(self._start, self._handoff())
+                await in_thread(functools.partial(contextvars.copy_context().run, start))
+            batch = _TAKEN
+            while batch is _TAKEN:
+                if (job := self._head()) is not None:
+                    began = perf_counter()
+                    await until(job.subscribe, self._plan.timeout)
+                    self._stats.waiting += perf_counter() - began
+                batch = self._take(job)
         except (Exception, KeyboardInterrupt):  # after a cancellation the batch is still there
             self.close()
             raise
@@ -80,112 +92,125 @@ class Pass:
     def close(self) -> None:
         """End the pass, and its threads."""
         self._closed = True
-        workers, self._workers = self._workers, None
+        loading, self._loading = self._loading, None
         window, self._window = self._window, deque()
-        if workers is not None:
-            workers.stop()
+        self._jobs = iter(())
+        if loading is not None:
+            loading.stop()
         for job in list(window):
             job.finish()  # wakes a consumer that waits in another thread
-        self._production = None
         self._staged.clear()
 
     __del__ = close
 
+    def _handoff(self) -> Handoff:
+        """Workers bind a GPU that the user named, and follow what this consumer has queued."""
+        handoff = Handoff(self._plan.context, beside=True)
+        handoff.gpu = self._plan.gpus[0].id if self._plan.gpus else None
+        return handoff
+
+    def _start(self, handoff: Handoff) -> None:
+        with self._lock:
+            if self._started or self._closed:
+                return
+            try:
+                plan, self._progress, self._stats = self._begin(self)
+                production = Production(plan, self._progress, self._stats)
+                self._jobs, self._end = production.jobs, production.end
+                if plan.workers:
+                    self._loading = Threaded(plan, production, handoff)
+                else:
+                    self._loading = Inline(plan, production)
+                    self._jobs = itertools.chain(list(itertools.islice(self._jobs, 1)), self._jobs)
+                self._fill(self._loading.ahead)
+            except Exception as error:  # the task that started it may be gone, so it waits here
+                self._fail(error)
+            self._started = True
+            if self._closed:
+                self.close()
+
+    def _fill(self, size: int) -> None:
+        loading, window = self._loading, self._window
+        while loading is not None and len(window) < size:
+            try:
+                job = next(self._jobs, None)
+            except Exception as error:  # a sampler's arrives in its place too
+                self._fail(error)
+                return
+            if job is None:
+                return
+            window.append(job)
+            loading.submit(job)
+
+    def _fail(self, error: Exception) -> None:
+        self._jobs = iter(())
+        self._window.append(job := Job(self._progress.batch + len(self._window)))
+        job.finish(error)
+
     def _head(self) -> Job | None:
         """The job whose batch comes next."""
-        if self._closed:
-            return None
-        if self._production is None:
-            self._begin()
-        production = self._production
-        if production is not None and not self._window and not self._loader._workers:
-            self._window.extend(itertools.islice(production.jobs, 1))
-            if self._window:
-                self._run_inline(production, self._window[0])
-        window, workers = self._window, self._workers
-        if window and not window[0].finished and workers is not None and workers.inherited():
-            raise RuntimeError("This pass began before a fork. Start a new one in the child.")
-        return window[0] if window else None
-
-    def _begin(self) -> None:
-        loader = self._loader
-        self._production = production = loader._begin(self, self._stats)
-        self._jobs, self._end = production.jobs, production.end
-        if not loader._workers:
-            self._context = loader._context.copy()
-            return
-        first = loading = Stage("loader", loader._workers, production.load)
-        self._workers = Workers(production.stopped)
-        setup = _worker_setup(loader)
-        self._workers.start(loading, loader._context, setup)
-        if production.reads:
-            # One thread reads an iterable, which may hold a lock or a connection between items.
-            def read(job: Job) -> bool:
-                if found := production.read(job):
-                    loading.queue.put(job)
-                return found
-
-            first = Stage("reader", 1, read)
-            self._workers.start(first, loader._context, setup)
-        self._submit = first.queue.put
-        for job in itertools.islice(self._jobs, loader._workers * loader._prefetch):
-            self._window.append(job)
-            self._submit(job)
-
-    def _run_inline(self, production: Production, job: Job) -> None:
-        def work() -> None:
-            if not production.reads or production.read(job):
-                production.load(job)
-
-        began = perf_counter()
-        try:
-            _run_like_a_worker(self._context, self._loader._gpus, work)
-        except StopIteration as error:
-            job.error = error
-        job.finish()
-        self._stats.waiting += perf_counter() - began
+        with self._lock:
+            if not self._window:
+                began = perf_counter()
+                self._fill(1)
+                self._stats.waiting += perf_counter() - began
+            window, loading = self._window, self._loading
+            if window and not window[0].finished and loading is not None:
+                loading.check_alive()
+            return window[0] if window else None
 
     def _take(self, job: Job | None) -> Any:
-        loader, window = self._loader, self._window
-        if self._closed:
-            return _END
-        if job is not None and not job.finished:
+        with self._lock:
+            window, progress = self._window, self._progress
+            if self._closed:
+                progress.ended = progress.complete
+                return _END
+            if job is not None and (not window or window[0] is not job):
+                return _TAKEN
+            if job is None or job.result is None or not job.finished:
+                if job is not None:
+                    self._raise_for(job)
+                progress.complete = progress.ended = True
+                self.close()
+                return _END
+            batch = self._deliver(job)
+            window.popleft()
+            self._stats.batches += 1
+            progress.batch, progress.checksum = job.number + 1, job.checksum
+            if progress.batch == self._end:
+                progress.complete = True
+                self.close()
+            elif (loading := self._loading) is not None:
+                self._fill(loading.ahead)
+            return batch
+
+    def _raise_for(self, job: Job) -> None:
+        if not job.finished:
+            start = "" if job.samples is None else f", which starts with sample {job.samples[0]}"
             raise TimeoutError(
-                f"DeviceLoader waited {loader._timeout} s for batch {job.number} of epoch"
-                f" {loader.epoch}{_samples(job)}. Look for a stuck source, or raise timeout=."
+                f"DeviceLoader waited {self._plan.timeout} s for batch {job.number} of epoch"
+                f" {self._progress.epoch}{start}. Look for a stuck source, or raise timeout=."
             )
-        if job is not None and job.error is not None:
-            error, job.error = job.error, None
-            try:
-                if isinstance(error, (StopIteration, StopAsyncIteration)):
-                    raise RuntimeError(
-                        f"Loading batch {job.number} raised {type(error).__name__}, which would"
-                        " have ended the pass early."
-                    ) from error
-                raise error
-            finally:
-                del error  # it would form a cycle with this frame
-        if job is None or job.result is None:
-            loader._finish(self._stats)
-            self.close()
-            return _END
+        error, job.error = job.error, None
+        if error is None:
+            return
+        self.close()  # before another consumer can take this job for the end of the epoch
+        try:
+            if isinstance(error, (StopIteration, StopAsyncIteration)):
+                raise RuntimeError(
+                    f"Loading batch {job.number} raised {type(error).__name__}, which would"
+                    " have ended the pass early."
+                ) from error
+            raise error
+        finally:
+            del error  # it would form a cycle with this frame
 
-        results = self._stage_and_deliver(job)
-        window.popleft()
-        self._stats.batches += 1
-        if loader._workers and (following := next(self._jobs, None)) is not None:
-            window.append(following)
-            self._submit(following)
-        if job.number + 1 == self._end:
-            loader._finish(self._stats)
-            self.close()
-        return results if loader._splits else results[0]
-
-    def _stage_and_deliver(self, job: Job) -> list[Any]:
-        if not self._loader._gpus:
-            return [rebuild(part.shape, part.leaves) for part in job.result]
+    def _deliver(self, job: Job) -> Any:
+        plan, staged = self._plan, self._staged
+        if not plan.gpus:
+            results = [deliver(part, part.leaves, plan.convert) for part in job.result]
+            return results if plan.splits else results[0]
         began = perf_counter()
-        staged = self._staged
         current = staged.pop(job.number, None) or Staged(job.result)
         current.start()
         for ahead in itertools.islice(self._window, 1, 1 + _COPIES_AHEAD):
@@ -194,25 +219,6 @@ class Pass:
             if ahead.number not in staged:
                 with contextlib.suppress(MemoryError):  # it is tried again, and raised, in its turn
                     staged.setdefault(ahead.number, Staged(ahead.result)).start()
-        results = current.deliver()
+        results = current.deliver(plan.convert)
         self._stats.copying += perf_counter() - began
-        return results
-
-
-def _samples(job: Job) -> str:
-    return "" if job.samples is None else f", which starts with sample {job.samples[0]}"
-
-
-def _worker_setup(loader: DeviceLoader) -> Any:
-    """Workers bind a GPU that the user named, and follow what the consumer has queued there."""
-    handoff = Handoff(loader._context, beside=True)
-    return lambda: (
-        variable.set(handoff.top)
-        and handoff.begin(handoff.top, loader._gpus[0] if loader._gpus else None)
-    )
-
-
-def _run_like_a_worker(context: contextvars.Context, gpus: list[int], work: Any) -> None:
-    top = context.run(variable.get)
-    gpu = gpus[0] if gpus and wanted(top) is None else top.target[0]
-    run_under(top, (gpu, ()), context.run, (work,), {})
+        return results if plan.splits else results[0]

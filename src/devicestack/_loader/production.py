@@ -3,48 +3,56 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from time import perf_counter
+from typing import Any
 
+from .._arrays import move
+from .._core.device import Device
 from . import sample
 from .batches import Maker
-from .order import Numbered, Order
-from .source import Source
+from .job import Job
+from .plan import Plan
+from .progress import Progress
+from .snapshot import snapshot
+from .source import Numbered
 from .stats import Stats
-from .workers import Job
 
 
 class Production:
     """Workers hold this, and never the consumer's iterator, so that dropping that stops them."""
 
-    def __init__(
-        self, source: Source, order: Order, maker: Maker, epoch: int, start: int, stats: Stats
-    ) -> None:
+    def __init__(self, plan: Plan, at: Progress, stats: Stats) -> None:
         self.stopped: list[bool] = []  # a flag that the per-sample loop can test cheaply
-        self.epoch = epoch
-        self._maker = maker
+        self._maker = Maker(plan, at.epoch, self.stopped)
         self._stats = stats
-        self._start = start
-        self._groups: Iterator[list[Numbered]] | None = None
-        self._cursor = sample.Cursor(order.seed, epoch, sample.READ)
+        self._start = at.batch
+        self._cursor = sample.Cursor(plan.order.seed, at.epoch, sample.READ)
+        self._items: Generator[Numbered, None, None] | None = None
+        self._groups: Iterator[list[Numbered]] = iter(())
+        self._gpus: set[Device] = set()  # those that an iterable's items have been on
         self.jobs: Iterator[Job]
         self.end: int | None = None  # the number after the last batch's, where that is known
-        if source.indexable:
-            total = len(source)
-            self.end = order.batches(total)
-            batches = order.indices(total, epoch, start)
-            self.jobs = itertools.starmap(Job, enumerate(batches, start))
+        if plan.sampling is not None:
+            sampled = enumerate(plan.sampling.batches(at.batch, at.checksum), at.batch)
+            self.jobs = (Job(number, *batch) for number, batch in sampled)
+        elif plan.source.indexable:
+            total = plan.source.length() or 0
+            self.end = plan.order.batches(total)
+            batches = plan.order.indices(total, at.epoch, at.batch)
+            self.jobs = itertools.starmap(Job, enumerate(batches, at.batch))
         else:
-            self._groups = order.groups(source.read(self._cursor, self.stopped), epoch)
-            self.jobs = map(Job, itertools.count(start))
+            gpus = self._gpus
+            self._items = plan.source.read(self._cursor, self.stopped, plan.workers > 0)
+            self._groups = plan.order.groups(self._items, at.epoch, lambda x: _keep(x, gpus))
+            self.jobs = map(Job, itertools.count(at.batch))
 
     @property
     def reads(self) -> bool:
-        return self._groups is not None
+        return self._items is not None
 
     def read(self, job: Job) -> bool:
         """Give the job its items from an iterable. False at the end. Call it for jobs in order."""
-        assert self._groups is not None
         began = perf_counter()
         token = sample.cursor.set(self._cursor)
         try:
@@ -61,11 +69,29 @@ class Production:
             job.items = [item for _, item in group]
         return group is not None
 
-    def load(self, job: Job) -> bool:
+    def stop_reading(self) -> None:
+        """Call it on the thread that has read."""
+        self._groups = iter(())
+        if self._items is not None and not self._items.gi_running:  # type: ignore[attr-defined]
+            self._items.close()
+
+    def load(self, job: Job) -> None:
         began = perf_counter()
         items, job.items = job.items, None
         try:
-            job.result = self._maker.make(job.samples, items, self.epoch, self.stopped)
+            job.result = self._maker.make(job.samples, items)
         finally:
+            # Dropping the items frees their memory for the reader's stream, not for this one.
+            for device in self._gpus.copy() if self._gpus else ():
+                move.finish(device)
             self._stats._add_loading(perf_counter() - began)
-        return False
+
+
+def _keep(item: Any, all_gpus: set[Device]) -> Any:
+    """The iterable is suspended, so the stream on which it made the item is still current."""
+    gpus: set[Device] = set()
+    kept = snapshot(item, gpus)
+    for device in gpus:
+        move.finish(device)
+    all_gpus |= gpus
+    return kept

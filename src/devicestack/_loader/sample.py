@@ -25,15 +25,18 @@ class Cursor:
         self.seed = seed
         self.epoch = epoch
         self.purpose = purpose
-        self.sample = 0
-        self._key: tuple[int, int] | None = None
+        self.sample: Any = 0
+        self._key: tuple[int, Any] | None = None
         self._generator: Any = None
 
     def generator(self) -> Any:
         key = self.purpose, self.sample
         if key != self._key:
             self._key = key
-            self._generator = generator(self.seed, self.purpose, self.epoch, self.sample)
+            # A sampler may give any key that its source takes.
+            counts = type(self.sample) is int and self.sample >= 0
+            number = self.sample if counts else int.from_bytes(repr(self.sample).encode())
+            self._generator = generator(self.seed, self.purpose, self.epoch, number)
         return self._generator
 
 
@@ -41,10 +44,18 @@ cursor: ContextVar[Cursor | None] = ContextVar("devicestack sample", default=Non
 
 
 def sample_rng() -> Any:
-    """A NumPy generator for the sample being loaded, keyed by the seed, the epoch and the sample.
+    """The random generator of the sample being loaded. Call it in a source or a transform.
 
-    Call it in a loader's source or transform. Calls for one sample continue one generator, so the
-    numbers never depend on the workers. Elsewhere it is a `RuntimeError`.
+    Returns
+    -------
+    numpy.random.Generator
+        Keyed by the seed, the epoch and the sample, so its numbers never depend on the workers.
+        Calls for one sample continue one generator.
+
+    Raises
+    ------
+    RuntimeError
+        Outside a loader.
     """
     found = cursor.get()
     if found is None:

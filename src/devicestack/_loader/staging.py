@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _backends
+from .._arrays.move import is_gpu_array, is_host_array
 from .._core.thread import on_gpu
 from .._data import tree as trees
-from .batches import Part
+from .parts import Part, stays_on_host
 
 # How many copies may be unfinished on one GPU. A host that ran further ahead of its GPU would
 # pile up pinned memory.
@@ -19,6 +21,25 @@ class _Copy(NamedTuple):
     arrays: list[Any]
     done: Any
     stream: Any  # the one that allocated the arrays, and gets their memory back
+
+
+def deliver(part: Part, leaves: list[Any], convert: Callable[[Any], Any] | None) -> Any:
+    if convert is not None:
+        leaves = [_converted(leaf, convert) for leaf in leaves]
+    return trees.rebuild(part.shape, leaves)
+
+
+def _converted(leaf: Any, convert: Callable[[Any], Any]) -> Any:
+    if is_gpu_array(leaf):
+        with on_gpu(leaf.device.id):  # DLPack orders the hand-over by the current GPU's stream
+            return convert(leaf)
+    if not is_host_array(leaf) or stays_on_host(leaf):
+        return leaf
+    if hasattr(leaf, "_mask"):
+        raise TypeError("convert= would lose a masked array's mask. Fill in the missing values.")
+    # DLPack cannot describe the others, and the caller may write to what it gets.
+    plain = leaf.flags.writeable and leaf.dtype.isnative and min(leaf.strides, default=0) >= 0
+    return convert(leaf if plain else leaf.astype(leaf.dtype.newbyteorder("="), "C"))
 
 
 class Staged:
@@ -47,7 +68,7 @@ class Staged:
                 sources = [part.leaves[leaf] for leaf in part.to_copy]
                 self._copies[at] = _Copy(*memory.stage(sources, part.ready, BACKLOG))
 
-    def deliver(self) -> list[Any]:
+    def deliver(self, convert: Callable[[Any], Any] | None) -> list[Any]:
         """One tree for each device, safe on the streams that `start` last saw."""
         results = []
         for at, part in enumerate(self._parts):
@@ -59,7 +80,7 @@ class Staged:
                 leaves = leaves.copy()
                 for leaf, array in zip(part.to_copy, copy.arrays, strict=True):
                     leaves[leaf] = array
-            results.append(trees.rebuild(part.shape, leaves))
+            results.append(deliver(part, leaves, convert))
         self._copies.clear()
         return results
 

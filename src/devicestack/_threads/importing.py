@@ -10,7 +10,7 @@ from typing import Any
 
 
 class ImportWatcher:
-    """Calls `action` with each of `names` and its module: now if it is loaded, else when it has been."""
+    """Calls `action` with each of `names` and its module, now or once it has been loaded."""
 
     def __init__(self, names: Collection[str], action: Callable[[str, Any], None]) -> None:
         self._names = names

@@ -10,6 +10,19 @@ from . import visibility
 if TYPE_CHECKING:
     from .devices import CudaBackend
 
+INSTALL = (
+    "Install 'cupy-cuda12x[ctk]', which brings the CUDA libraries that kernels need. To use a"
+    " toolkit of your own, install the cupy-cuda12x or cupy-cuda13x that matches nvcc --version."
+)
+_OTHER_REFUSAL = "nvidia-smi may work even so. Look for NVRM lines in dmesg, or reload the driver."
+_MISMATCH = "The CUDA driver library does not match the kernel's. Reboot, or remove cuda-compat."
+_REFUSALS = {
+    802: "On a machine with NVSwitch, start the Fabric Manager of the driver's own version:"
+    " systemctl start nvidia-fabricmanager.",
+    803: _MISMATCH,
+    804: _MISMATCH,
+    805: "Start the MPS daemon, or unset CUDA_MPS_PIPE_DIRECTORY.",
+}
 _FORKED = (
     "CUDA had started before this process was made by fork, and cannot run in the child."
     " Start workers with spawn: multiprocessing.get_context('spawn')."
@@ -32,10 +45,7 @@ def _why_none(backend: CudaBackend) -> str:
         return _FORKED
     if (failure := backend.import_error) is not None:
         if isinstance(failure, ModuleNotFoundError) and failure.name == "cupy":
-            return (
-                "CuPy is not installed. Install cupy-cuda12x or cupy-cuda13x, to match the CUDA"
-                " version that nvidia-smi shows."
-            )
+            return f"CuPy is not installed. {INSTALL}"
         return (
             f"CuPy is installed but fails to import ({type(failure).__name__}: {failure})."
             " Reinstall it, and keep just one cupy package."
@@ -60,7 +70,7 @@ def _why_none(backend: CudaBackend) -> str:
     late = backend.late_visibility()
     setting = late[0] if late else os.environ.get(visibility.VARIABLE)
     if status not in (100, 101):  # no device; an invalid list of devices
-        return f"CUDA failed to start ({error}). Check that nvidia-smi runs."
+        return f"CUDA failed to start ({error}). {_REFUSALS.get(status, _OTHER_REFUSAL)}"
     if setting is not None:
         return (
             f"{visibility.VARIABLE}={setting!r} hides every GPU. Unset it, or list each GPU"

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import threading
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +15,16 @@ import cupy
 import numpy
 
 from ..._data.location import order_of
+from .streams import PER_THREAD
 
 _PINNED = 1  # cudaMemoryTypeHost
+_OUT_OF_MEMORY = 2
 _MAX_UNFINISHED = 1024
+_NO_PINNED_MEMORY = (
+    "No pinned memory is left, so batches are copied from pageable memory, which is slower."
+    " Lower workers or prefetch, or raise the limit on locked memory."
+)
+_current = cupy.cuda.get_current_stream
 
 
 class _Reads:
@@ -48,6 +58,7 @@ class CudaMemory:
         self._fetches: dict[int, _Reads] = {}
         self._stagings: dict[int, tuple[Any, _Reads]] = {}
         self._dtypes: dict[Any, bool] = {}
+        self._unwarned = threading.Lock()
 
     def holds(self, dtype: Any) -> bool:
         if dtype.kind != "V":
@@ -59,29 +70,37 @@ class CudaMemory:
                 self._dtypes[dtype] = False
         return self._dtypes[dtype]
 
-    def upload(self, array: Any) -> Any:
+    def upload(self, array: Any, out: Any = None) -> Any:
         if not array.size:
             return cupy.empty(array.shape, array.dtype)
-        # CuPy copies pageable memory aside, but reads pinned memory after it has returned, when
-        # the caller may have overwritten it.
+        # CuPy and CUDA copy pageable memory aside, but read pinned memory after the call has
+        # returned, when the caller may have overwritten it.
         pinned = cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type == _PINNED
+        if out is not None:
+            _copy(out, array, _current())
+            if pinned:
+                self.finish(self.mark())
+            return out
+        # With CUPY_ENABLE_UMP, `asarray` and a `get` without `out` would alias their source.
         if array.ndim and array.dtype.kind != "V":
-            return cupy.asarray(array, blocking=pinned)
-        # As plain bytes: `asarray` needs a kernel for a 0-d array, and in CuPy 13 refuses records.
-        raw = cupy.asarray(array.ravel("A").view("u1"), blocking=pinned)
+            return cupy.array(array, blocking=pinned)
+        # As plain bytes: CuPy needs a kernel for a 0-d array, and CuPy 13 refuses records.
+        raw = cupy.array(array.ravel("A").view("u1"), blocking=pinned)
         return cupy.ndarray(array.shape, array.dtype, raw.data, order=order_of(array))
 
-    def download(self, array: Any) -> Any:
-        return array.get(order=order_of(array))
+    def download(self, array: Any, out: Any = None) -> Any:
+        out = out if out is not None else _host_like(array)
+        return array.get(out=out) if array.size else out
 
-    def pack(self, array: Any) -> Any:
-        if array.flags.c_contiguous or array.flags.f_contiguous:
+    def pack(self, array: Any, in_rows: bool = False) -> Any:
+        # `get` would pack it too, but inside a `with stream:`, which ends a `stream.use()`.
+        if array.flags.c_contiguous or (array.flags.f_contiguous and not in_rows):
             return array
         return cupy.ascontiguousarray(array)
 
-    def fetch(self, array: Any, ready: Any) -> tuple[Any, Any]:
-        copy = cupy.empty(array.shape, array.dtype, order_of(array))
-        stream = self.stream()
+    def fetch(self, array: Any, ready: Any, out: Any = None) -> tuple[Any, Any]:
+        copy = cupy.empty(array.shape, array.dtype, order_of(array)) if out is None else out
+        stream = _current()
         stream.wait_event(ready)
         _copy(copy, array, stream)
         done = self.mark()
@@ -95,7 +114,7 @@ class CudaMemory:
         if not all(each.flags.c_contiguous and each.dtype == dtype for each in arrays):
             return cupy.stack(arrays).astype(dtype, copy=False)
         batch = cupy.empty((len(arrays), *arrays[0].shape), dtype)
-        stream = self.stream()
+        stream = _current()
         for row, array in enumerate(arrays):
             _copy(batch[row], array, stream)
         return batch
@@ -104,7 +123,14 @@ class CudaMemory:
         size = math.prod(shape)
         if not size * dtype.itemsize:
             return numpy.empty(shape, dtype)
-        block = cupy.cuda.alloc_pinned_memory(size * dtype.itemsize)
+        try:
+            block = cupy.cuda.alloc_pinned_memory(size * dtype.itemsize)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            if self._unwarned.acquire(blocking=False):
+                warnings.warn(_NO_PINNED_MEMORY, RuntimeWarning, stacklevel=1)
+            return numpy.empty(shape, dtype)
         return numpy.frombuffer(block, dtype, size).reshape(shape)
 
     def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
@@ -114,8 +140,7 @@ class CudaMemory:
         side, reads = self._stagings[gpu]
         reads.trim(backlog)
 
-        # A freed block goes straight back to the stream that allocated it. So the consumer's
-        # stream allocates, and the copy waits for whatever that stream still does with the block.
+        # The consumer's stream allocates, so that it gets the blocks back when they are dropped.
         copies: list[Any] = []
         owner = self.stream()
         try:
@@ -123,7 +148,7 @@ class CudaMemory:
         except BaseException:
             copies.clear()  # the traceback would keep them
             raise
-        side.wait_event(self.mark())
+        _follow_allocation(side, self.mark())
         if ready is not None:
             side.wait_event(ready)
         done = cupy.cuda.Event(disable_timing=True)
@@ -138,15 +163,20 @@ class CudaMemory:
         return copies, done, owner
 
     def stream(self) -> Any:
-        return cupy.cuda.get_current_stream()
+        stream = _current()
+        return stream, threading.current_thread() if stream.ptr == PER_THREAD else None
 
     def mark(self, sleeping: bool = False) -> Any:
         event = cupy.cuda.Event(block=sleeping, disable_timing=True)
-        event.record(self.stream())
+        event.record(_current())
         return event
 
     def wait(self, mark: Any, stream: Any = None) -> None:
-        (self.stream() if stream is None else stream).wait_event(mark)
+        waiter, thread = stream or (_current(), None)
+        if thread in (None, threading.current_thread()):
+            waiter.wait_event(mark)
+        else:
+            mark.synchronize()
 
     def finish(self, mark: Any) -> None:
         mark.synchronize()
@@ -161,13 +191,35 @@ class CudaMemory:
             reads.trim(math.inf)
 
 
+def _host_like(array: Any) -> Any:
+    return numpy.empty(array.shape, array.dtype, "F" if order_of(array) == "F" else "C")
+
+
+def _follow_allocation(side: Any, allocated: Any) -> None:
+    """A freed block goes straight back to the stream that allocated it, whose work may go on."""
+    side.wait_event(allocated)
+
+
 def _copy(target: Any, source: Any, stream: Any) -> None:
     if not source.nbytes:
         return
     if isinstance(source, numpy.ndarray):
         target.data.copy_from_host_async(source.ctypes.data, source.nbytes, stream)
-    else:
+    elif target.device.id == source.device.id:
         target.data.copy_from_device_async(source.data, source.nbytes, stream)
+    else:  # the plain call cannot copy between two GPUs' `MemoryAsyncPool`s
+        _allow_direct_copies(source.device.id, target.device.id)
+        ends = target.data.ptr, target.device.id, source.data.ptr, source.device.id
+        cupy.cuda.runtime.memcpyPeerAsync(*ends, source.nbytes, stream.ptr)
+
+
+@functools.cache
+def _allow_direct_copies(source: int, current: int) -> None:
+    """Without peer access, CUDA copies through the host."""
+    runtime = cupy.cuda.runtime
+    if runtime.deviceCanAccessPeer(current, source):
+        with contextlib.suppress(runtime.CUDARuntimeError):  # on already, or too many peers
+            runtime.deviceEnablePeerAccess(source)
 
 
 shared = CudaMemory()

@@ -1,10 +1,12 @@
-"""List the machine's GPUs through NVML, which does not start CUDA."""
+"""List the machine's GPUs, and their free memory, through NVML, which does not start CUDA."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
@@ -19,19 +21,51 @@ class Inventory(NamedTuple):
     cuda: int | None  # the newest CUDA that the driver supports, as 1000 * major + 10 * minor
 
 
+class _Memory(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_ulonglong) for name in ("total", "free", "used")]
+
+
+@contextlib.contextmanager
+def _started() -> Iterator[ctypes.CDLL]:
+    library = ctypes.CDLL(LIBRARY)
+    _check("starting it", library.nvmlInit_v2())
+    try:
+        yield library
+    finally:
+        library.nvmlShutdown()  # counted by reference, so other users of NVML keep it
+
+
+def _check(doing: str, status: int) -> None:
+    if status != _SUCCESS:
+        raise OSError(f"{doing} gave status {status}")
+
+
 @functools.cache
 def inventory() -> Inventory | None:
     """None where NVML is missing or will not start."""
     try:
-        library = ctypes.CDLL(LIBRARY)
-        if library.nvmlInit_v2() != _SUCCESS:
-            return None
-        try:
+        with _started() as library:
             return _read(library)
-        finally:
-            library.nvmlShutdown()  # counted by reference, so other users of NVML keep it
     except (OSError, AttributeError):
         return None
+
+
+def free_memory(addresses: Sequence[str]) -> list[tuple[int, int]]:
+    """The free and total bytes of the GPUs at these PCI addresses. An `OSError` says why not."""
+    found = []
+    with _started() as library:
+        for address in addresses:
+            handle, memory = ctypes.c_void_p(), _Memory()
+            status = library.nvmlDeviceGetHandleByPciBusId_v2(
+                address.encode(), ctypes.byref(handle)
+            )
+            _check(f"finding the GPU at {address}", status)
+            if not _is_whole(library, handle):
+                raise OSError(f"the GPU at {address} may be divided by MIG")
+            status = library.nvmlDeviceGetMemoryInfo(handle, ctypes.byref(memory))
+            _check(f"asking the GPU at {address}", status)
+            found.append((memory.free, memory.total))
+    return found
 
 
 def _read(library: ctypes.CDLL) -> Inventory | None:

@@ -15,9 +15,14 @@ _ORDINAL = re.compile(r"\s*([+-]?[0-9]{1,18})")  # as strtol reads: "1gpu" is 1
 def count_without_cuda() -> int | None:
     """How many GPUs CUDA would find if it started now. None where only CUDA can tell."""
     found = nvml.inventory()
-    if found is None or not found.certain:
+    if found is None or not found.certain or _under_mps():
         return None
     return count_visible(os.environ.get(VARIABLE), found.uuids)
+
+
+def _under_mps() -> bool:
+    """A client of the multi-process service sees only the GPUs that its daemon was given."""
+    return "CUDA_MPS_PIPE_DIRECTORY" in os.environ or os.path.exists("/tmp/nvidia-mps/control")
 
 
 def any_shown() -> bool:

@@ -15,6 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ... import _backends
 from ..._errors import DeviceMismatchError, DeviceUnavailableError
+from .likeness import LACKS
 
 if TYPE_CHECKING:
     from .devices import VirtualBackend, VirtualDevice
@@ -26,11 +27,14 @@ _HOST_ATTRIBUTES = frozenset(
 # CuPy makes these views without a kernel, so the array's GPU need not be current.
 _VIEWS = frozenset(("reshape", "ravel", "squeeze", "swapaxes", "transpose", "view", "diagonal"))
 _VIEW_ATTRIBUTES = frozenset(("T", "mT", "real", "imag"))
-_METHODS = frozenset(
-    name
-    for name in dir(numpy.ndarray)
-    if not name.startswith("_") and callable(getattr(numpy.ndarray, name))
-) - {"to_device", "resize", "setflags", "byteswap", "dump", "dumps"}
+_METHODS = (
+    frozenset(
+        name
+        for name in dir(numpy.ndarray)
+        if not name.startswith("_") and callable(getattr(numpy.ndarray, name))
+    )
+    - LACKS["ndarray"]
+)
 # These take host arrays in CuPy too.
 _CONVERTERS = (numpy.array, numpy.asarray, numpy.asanyarray)
 # These answer with Python values, whose tuples and scalars are no arrays.
@@ -70,6 +74,7 @@ class ndarray(NDArrayOperatorsMixin):
         if data.dtype.char not in DTYPES:
             raise ValueError(f"Unsupported dtype {data.dtype} on a virtual GPU")
         self._data = data if data.dtype.isnative else data.astype(data.dtype.newbyteorder("="))
+        owner.pool.hold(gpu, self._data)
         self._gpu = gpu
         self._backend = owner
         return self
@@ -103,6 +108,10 @@ class ndarray(NDArrayOperatorsMixin):
             return getattr(self._data, name)
         if name in _VIEW_ATTRIBUTES:
             return self._view(getattr(self._data, name))
+        if name == "flat":
+            return _Flat(self)
+        if name == "ptp":  # NumPy 2 has dropped the method
+            return functools.partial(call, numpy.ptp, self)
         if name in _VIEWS:
             return lambda *args, **kwargs: self._view(getattr(self._data, name)(*args, **kwargs))
         if name in _METHODS:
@@ -135,6 +144,10 @@ class ndarray(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return call(function, *args, **kwargs)
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        """CuPy's arrays lack this, but `array_api_compat` knows them by their class."""
+        return self._backend.memory().standard_module  # type: ignore[attr-defined]
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return 2, self._gpu
 
@@ -154,6 +167,31 @@ class ndarray(NDArrayOperatorsMixin):
     __complex__ = _on_host("__complex__")
     __str__ = _on_host("__str__")
     __format__ = _on_host("__format__")
+
+
+class _Flat:
+    """`array.flat`. As in CuPy, it takes an integer or a slice."""
+
+    def __init__(self, base: ndarray) -> None:
+        self.base = base
+
+    def __len__(self) -> int:
+        return int(self.base.size)
+
+    def __iter__(self) -> Iterator[ndarray]:
+        return iter(cast(ndarray, self.base.ravel()))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.base.flatten()[_flat_key(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        call(lambda data, new: data.flat.__setitem__(_flat_key(key), new), self.base, value)
+
+
+def _flat_key(key: Any) -> Any:
+    if key is not Ellipsis and not isinstance(key, (int, numpy.integer, slice)):
+        raise IndexError("unsupported iterator index")
+    return key
 
 
 def place(data: Any) -> ndarray:
@@ -195,15 +233,15 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _convert(function: Any, source: Any, /, *args: Any, **kwargs: Any) -> ndarray:
-    data = function(_contents(source), *args, **kwargs)
+    data = function(contents(source), *args, **kwargs)
     if isinstance(source, ndarray) and source._gpu == backend().current():
         return source if data is source._data else place(data)
     return place(data.copy("A"))
 
 
-def _contents(value: Any) -> Any:
+def contents(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return [_contents(each) for each in value]
+        return [contents(each) for each in value]
     return value._data if isinstance(value, ndarray) else value
 
 

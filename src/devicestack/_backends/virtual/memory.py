@@ -13,22 +13,23 @@ from .array import DTYPES, ndarray, place
 
 class VirtualMemory:
     module: Any = namespace.module
+    standard_module: Any = namespace.standard_module
     array_type: type[Any] = ndarray
 
     def holds(self, dtype: Any) -> bool:
         return dtype.char in DTYPES
 
-    def upload(self, array: Any) -> Any:
-        return place(array.copy("A"))
+    def upload(self, array: Any, out: Any = None) -> Any:
+        return place(array.copy("A")) if out is None else out.set(array)
 
-    def download(self, array: Any) -> Any:
-        return array.get(order="A")
+    def download(self, array: Any, out: Any = None) -> Any:
+        return array.get(order="A", out=out)
 
-    def pack(self, array: Any) -> Any:
+    def pack(self, array: Any, in_rows: bool = False) -> Any:
         return array
 
-    def fetch(self, array: Any, ready: Any) -> tuple[Any, Any]:
-        return array.copy("A"), None
+    def fetch(self, array: Any, ready: Any, out: Any = None) -> tuple[Any, Any]:
+        return array.copy("A") if out is None else out.set(array.get()), None
 
     def stack(self, arrays: Sequence[Any], dtype: Any) -> Any:
         return self.module.stack(arrays, dtype=dtype)

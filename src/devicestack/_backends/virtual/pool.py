@@ -1,0 +1,47 @@
+"""Count the bytes that each virtual GPU's arrays hold, and refuse those past its limit."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+
+class OutOfMemoryError(MemoryError):
+    """As CuPy's is, a `MemoryError`."""
+
+
+class Pool:
+    def __init__(self, limits: Sequence[int | None]) -> None:
+        self.limits = limits
+        self.used = [0] * len(limits)
+        self._blocks: set[int] = set()
+        self._lock = threading.RLock()  # a finaliser can come back here
+
+    def check(self, gpu: int, size: int) -> None:
+        limit = self.limits[gpu]
+        if limit is not None and self.used[gpu] + size > limit:
+            gc.collect()  # as CuPy does before it gives up
+            if self.used[gpu] + size > limit:
+                raise OutOfMemoryError(
+                    f"Out of memory allocating {size:,} bytes on cuda:{gpu} (virtual), which has"
+                    f" {self.used[gpu]:,} of {limit:,} in use."
+                )
+
+    def hold(self, gpu: int, data: Any) -> None:
+        """Count the block under a host array, once, until its last view has gone."""
+        while type(data.base) is type(data):
+            data = data.base
+        with self._lock:
+            if id(data) not in self._blocks:
+                self.check(gpu, data.nbytes)
+                self._blocks.add(id(data))
+                self.used[gpu] += data.nbytes
+                weakref.finalize(data, self._free, gpu, id(data), data.nbytes).atexit = False
+
+    def _free(self, gpu: int, block: int, size: int) -> None:
+        with self._lock:
+            self._blocks.remove(block)
+            self.used[gpu] -= size

@@ -1,0 +1,101 @@
+"""`map_devices`: one call on each device, side by side."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .. import _backends
+from .._checks import check_callable
+from .._core.carry import Handoff
+from .._core.device import Device
+from .._errors import quote, type_name
+from .._hardware.lists import device_list
+from .._threads.starting import bare
+
+if TYPE_CHECKING:
+    from .._typing import DevicesLike
+
+T = TypeVar("T")
+
+
+def map_devices(
+    fn: Callable[..., T], devices: DevicesLike, *per_device_args: Iterable[Any]
+) -> list[T]:
+    """Call `fn` once for each device, side by side, each call in its device's scope.
+
+    Parameters
+    ----------
+    fn : callable
+        Its GPU work follows what the caller had queued.
+    devices : list of DeviceLike, or str
+    *per_device_args : list
+        Call `i` gets item `i` of each.
+
+    Returns
+    -------
+    list
+        The results, in order. Their GPU work has ended.
+
+    Raises
+    ------
+    ExceptionGroup
+        Of every failure, after every call has ended.
+    TypeError, ValueError
+        If an argument does not have one item for each device.
+
+    Examples
+    --------
+    >>> map_devices(lambda n: (n, get_device()), ["cpu"], [7])
+    [(7, <Device cpu>)]
+    """
+    check_callable("fn", fn)
+    targets = device_list(devices)
+    columns = [_column(at, each, len(targets)) for at, each in enumerate(per_device_args)]
+    handoff = Handoff(contextvars.copy_context(), beside=True)
+    # Neither belongs to a thread object, which a traceback would tie into a cycle with its arrays.
+    results: dict[int, T] = {}
+    errors: dict[int, BaseException] = {}
+
+    def call(row: int, device: Device) -> None:
+        try:
+            results[row] = handoff.run(functools.partial(fn, *[c[row] for c in columns]), device)
+        except BaseException as error:
+            error.add_note(f"raised by map_devices on {_backends.label(device.id)}")
+            if isinstance(error, MemoryError):  # a handler that retries still holds it
+                traceback.clear_frames(error.__traceback__)
+            errors[row] = error
+
+    started = []
+    try:
+        try:
+            for row, device in enumerate(targets):
+                name = f"devicestack-map-{device}"
+                thread = threading.Thread(None, call, name, (row, device), daemon=True)
+                bare(thread.start)
+                started.append(thread)
+        finally:
+            for thread in started:
+                thread.join()
+        if errors:
+            message = f"{len(errors)} of {len(targets)} devices failed"
+            raise BaseExceptionGroup(message, [errors[row] for row in sorted(errors)])
+        return [results[row] for row in range(len(targets))]
+    finally:
+        results.clear()
+        errors.clear()
+
+
+def _column(position: int, items: Any, count: int) -> list[Any]:
+    name, cure = f"per_device_args[{position}]", "Pass one item for each device."
+    try:
+        iterator = iter(items)
+    except TypeError:
+        raise TypeError(f"{name} is {type_name(items)} {quote(items)}, no list. {cure}") from None
+    if len(column := list(iterator)) != count:
+        raise ValueError(f"{name} has {len(column)} items for {count} devices. {cure}")
+    return column

@@ -1,0 +1,22 @@
+"""Take one of the library's waits away, to show that the stream tests notice on this machine."""
+
+import importlib
+
+# What to replace in `devicestack._backends.cuda`, by what result, and the tests that must fail.
+WAITS = {
+    "the consumer's wait for a copy": ("memory.CudaMemory.wait", None, "loader/test_staging.py"),
+    "a copy's wait for its block": ("memory._follow_allocation", None, "loader/test_staging.py"),
+    "the wait for a job's results": ("memory.CudaMemory.finish", None, "threads/test_streams.py"),
+    "the order of a new stream": ("streams.CudaStreams.order", None, "threads/test_streams.py"),
+    "the submitter's streams": ("streams.CudaStreams.in_use", {}, "threads/test_streams.py"),
+}
+
+
+def remove(name):
+    path, result, _ = WAITS[name]
+    module, *owners, attribute = path.split(".")
+    owner = importlib.import_module(f"devicestack._backends.cuda.{module}")
+    for each in owners:
+        owner = getattr(owner, each)
+    getattr(owner, attribute)  # it must still exist
+    setattr(owner, attribute, lambda *args, **kwargs: result)
