@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import fcntl
 import io
 import os
 import runpy
-import subprocess
+import socket
+import struct
 import sys
 import threading
 import traceback
@@ -128,9 +130,20 @@ def example():
     assert "The total is 4950" in output.getvalue()
 
 
+def bring_up_loopback_alone():
+    get_flags, set_flags, up, request = 0x8913, 0x8914, 1, struct.Struct("16sH22x")
+    with socket.socket() as control:
+        for _, name in socket.if_nameindex():
+            if (
+                request.unpack(fcntl.ioctl(control, get_flags, request.pack(name.encode(), 0)))[1]
+                & up
+            ):
+                sys.exit(f"{name} is up, so this is no new network namespace. Ray must not start.")
+        fcntl.ioctl(control, set_flags, request.pack(b"lo", up))
+
+
 if __name__ == "__main__":
-    if subprocess.check_output(["ip", "-o", "address", "show", "scope", "global"]):
-        sys.exit("Ray must not start outside a namespace that has only loopback")
+    bring_up_loopback_alone()
     os.environ.update(SLURM_LOCALID="1", SLURM_PROCID="1", SLURM_NTASKS="2")
     ray.init(
         address="local",

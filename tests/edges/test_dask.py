@@ -1,11 +1,8 @@
 """Real clusters on loopback, each in a process of its own."""
 
-import importlib.util
-
 import pytest
 
-from support import need_simulator, python
-from support.gpus import skip_or_fail
+from support import installed, need_simulator, python
 
 CLUSTER = """
         import os, threading, warnings, distributed, devicestack as ds
@@ -33,8 +30,7 @@ CLUSTER = """
 
 @pytest.fixture(autouse=True)
 def needs_distributed():
-    if importlib.util.find_spec("distributed") is None:
-        skip_or_fail("distributed is not installed", "distributed")
+    installed("distributed")
 
 
 def test_workers_spread_over_gpus_even_after_a_restart():

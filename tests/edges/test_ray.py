@@ -4,7 +4,6 @@ A local Ray calls outside addresses and listens on every interface, whatever it 
 ever starts in a network namespace that has nothing but loopback.
 """
 
-import importlib.util
 import subprocess
 import sys
 import tempfile
@@ -12,24 +11,21 @@ from pathlib import Path
 
 import pytest
 
-from support import environment, need_simulator
-from support.gpus import skip_or_fail
+from support import environment, installed, need_simulator
 
 # As process 1 of its own process namespace, the program takes all of Ray with it when it ends.
 CONFINED = ["unshare", "-rnpf", "--mount-proc", "--kill-child"]
-CONFINED += ["sh", "-ec", 'ip link set lo up; "$@"', "sh"]
 CHECKS = ["tasks", "actors", "two_gpus", "serialisation", "local_device", "example"]
 
 
 @pytest.fixture(scope="module")
 def printed():
     need_simulator()
-    if importlib.util.find_spec("ray") is None:
-        skip_or_fail("Ray is not installed", "ray")
+    installed("ray")
     try:
         subprocess.run([*CONFINED, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"Ray needs a network namespace, and `unshare -rn` or `ip` failed: {error}")
+        pytest.skip(f"Ray needs a network namespace, and `unshare -rn` failed: {error}")
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for a socket's path
         command = [*CONFINED, sys.executable, Path(__file__).with_name("ray_program.py"), folder]
         variables = environment(

@@ -1,7 +1,16 @@
 """What the tests share."""
 
 from .concurrency import WAIT, eager_factory, in_thread, runner
-from .gpus import Gpus, cupy_gpus, need, need_simulator, rehearsed_gpus, simulate, why_no_simulator
+from .gpus import (
+    Gpus,
+    cupy_gpus,
+    installed,
+    need,
+    need_simulator,
+    rehearsed_gpus,
+    simulate,
+    why_no_simulator,
+)
 from .processes import ROOT, SETTINGS, SIMULATE, environment, python
 
 machine = None  # the simulated machine, once `simulate` has run
@@ -16,6 +25,7 @@ __all__ = [
     "eager_factory",
     "environment",
     "in_thread",
+    "installed",
     "machine",
     "need",
     "need_simulator",

@@ -21,9 +21,15 @@ def skip_or_fail(reason, name):
     pytest.skip(reason)
 
 
+def installed(module):
+    """Skips without it, and does not import it."""
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        skip_or_fail(f"{package} is not installed", package)
+
+
 def need(module):
-    if importlib.util.find_spec(module) is None:
-        skip_or_fail(f"{module} is not installed", module)
+    installed(module)
     return importlib.import_module(module)
 
 

@@ -1,9 +1,6 @@
 """A real IPython kernel, over simulated GPUs and a local socket file."""
 
-import importlib.util
-
-from support import need_simulator, python
-from support.gpus import skip_or_fail
+from support import installed, need_simulator, python
 
 SCRIPT = """
     import sys
@@ -39,8 +36,7 @@ CELLS = [
 
 def test_default_device_holds_in_later_cells(tmp_path):
     need_simulator()
-    if importlib.util.find_spec("ipykernel") is None:
-        skip_or_fail("ipykernel is not installed", "ipykernel")
+    installed("ipykernel")
     script = SCRIPT.format(socket=str(tmp_path / "kernel"), cells=CELLS)
     printed = python(script, IPYTHONDIR=tmp_path, JUPYTER_RUNTIME_DIR=tmp_path).splitlines()
     assert printed == ["2 2", "2 2", "1 1", "2 2", "3 3", "3 3", "{1, 2, 3}"]

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 import devicestack as ds
-from support import WAIT, in_thread, need, python
+from support import WAIT, in_thread, installed, need, python
 
 
 @pytest.fixture
@@ -218,7 +218,7 @@ MONKEY, PATCH = (
     "imports", [[PATCH], [MONKEY, PATCH], [PATCH, MONKEY], ["import cupy", MONKEY, PATCH]], ids=str
 )
 def test_greenlets_keep_their_gpu_and_stream(imports):
-    need("gevent")
+    installed("gevent")
     script = GEVENT.format(imports="; ".join(imports))
     assert python(script, gpus=3) == "{(-1, 0, 0)} 3 (-1, 0, 0)"
 

@@ -117,11 +117,9 @@ class Pass:
                 plan, self._progress, self._stats = self._begin(self)
                 production = Production(plan, self._progress, self._stats)
                 self._jobs, self._end = production.jobs, production.end
-                if plan.workers:
-                    self._loading = Threaded(plan, production, handoff)
-                else:
-                    self._loading = Inline(plan, production)
-                    self._jobs = itertools.chain(list(itertools.islice(self._jobs, 1)), self._jobs)
+                # A sampler's first draw may be long, and must not wait for an inline `next`.
+                self._jobs = itertools.chain(list(itertools.islice(self._jobs, 1)), self._jobs)
+                self._loading = (Threaded if plan.workers else Inline)(plan, production, handoff)
                 self._fill(self._loading.ahead)
             except Exception as error:  # the task that started it may be gone, so it waits here
                 self._fail(error)

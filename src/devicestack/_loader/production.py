@@ -51,6 +51,10 @@ class Production:
     def reads(self) -> bool:
         return self._items is not None
 
+    @property
+    def is_reading(self) -> bool:
+        return bool(getattr(self._items, "gi_suspended", False))
+
     def read(self, job: Job) -> bool:
         """Give the job its items from an iterable. False at the end. Call it for jobs in order."""
         began = perf_counter()
@@ -72,7 +76,7 @@ class Production:
     def stop_reading(self) -> None:
         """Call it on the thread that has read."""
         self._groups = iter(())
-        if self._items is not None and not self._items.gi_running:  # type: ignore[attr-defined]
+        if self._items is not None and self.is_reading:
             self._items.close()
 
     def load(self, job: Job) -> None:
