@@ -1,4 +1,4 @@
-"""The types that annotate arguments. Only type checkers and `devicestack.DeviceLike` load this."""
+"""The types that annotate arguments. The core never loads this, because `typing` is slow to."""
 
 from __future__ import annotations
 

@@ -203,6 +203,13 @@ def test_collate_that_takes_its_items_apart_and_cannot_make_an_empty_batch(virtu
     assert [x.shape for x, _ in step] == [(1, 2), (0, 2)]
 
 
+@pytest.mark.parametrize("first", [TABLE[:2], ["a", "b"]])
+def test_whole_batch_with_as_many_fields_as_rows(first):
+    second = ["c", "d"] if isinstance(first, list) else [numpy.ones(1), numpy.ones(3)]
+    (step,) = DeviceLoader([(first, second)], devices="cpu cpu")
+    assert repr(step) == repr([(first[:1], second[:1]), (first[1:], second[1:])])
+
+
 def test_whole_batches_with_ragged_fields_are_cut(virtual):
     batch = {"x": TABLE[:4], "labels": LABELS, "boxes": [numpy.array(each) for each in LABELS]}
     ((_, second),) = DeviceLoader([batch], devices=[1, 2])

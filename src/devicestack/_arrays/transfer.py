@@ -7,7 +7,7 @@ import functools
 import traceback
 from collections.abc import Iterable, Iterator
 from numbers import Number
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from .. import _backends
 from .._core.choice import as_device, existing
@@ -15,11 +15,10 @@ from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of
 from .._core.thread import on_gpu
 from .._data import tree as trees
+from .._data.location import host_types
 from .._errors import InvalidDeviceError, quote, type_name
+from .._typing import Array, DeviceLike
 from .move import move, moves_itself, must_move
-
-if TYPE_CHECKING:
-    from .._typing import Array, DeviceLike
 
 T = TypeVar("T")
 
@@ -68,7 +67,8 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
     moving = {
         id(leaf): leaf
         for at, leaf in enumerate(leaves)
-        if must_move(leaf, target, functools.partial(trees.path_of, shape, at, "tree"), copy)
+        if (copy or target is not DummyDevice or type(leaf) not in host_types)
+        and must_move(leaf, target, functools.partial(trees.path_of, shape, at, "tree"), copy)
     }
     if not moving and not copy:
         _release()

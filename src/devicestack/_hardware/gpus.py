@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import TYPE_CHECKING, NamedTuple, SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 from .. import _backends
 from .._core.choice import as_device
 from .._core.device import Device, DummyDevice, from_id, gpu
 from .._errors import DeviceUnavailableError
+from .._typing import DeviceLike
 from . import launcher
-
-if TYPE_CHECKING:
-    from .._typing import DeviceLike
 
 
 class DeviceInfo(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import _backends
 from .._checks import as_integer, check_integer
@@ -11,10 +11,8 @@ from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice, from_id
 from .._errors import InvalidDeviceError, quote, type_name
 from .._names import lists
+from .._typing import DevicesLike
 from .gpus import count_or_explain, try_all_gpus
-
-if TYPE_CHECKING:
-    from .._typing import DevicesLike
 
 
 def resolve_devices(

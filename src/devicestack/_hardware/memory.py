@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .. import _backends
 from .._checks import check_integer
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice, gpu
 from .._errors import DeviceUnavailableError, InvalidDeviceError
+from .._typing import DeviceLike, DevicesLike
 from .gpus import try_all_gpus
 from .lists import device_list
-
-if TYPE_CHECKING:
-    from .._typing import DeviceLike, DevicesLike
 
 
 class MemoryInfo(NamedTuple):

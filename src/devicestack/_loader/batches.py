@@ -7,9 +7,11 @@ from typing import Any
 
 from .._errors import type_name
 from . import parts, sample, split
-from .collate import Allocate, Leaves, collate
+from .collate import Leaves, collate
 from .plan import Plan
-from .rows import Rows, open_rows
+from .rows import Rows, Sampled, open_rows
+
+_LISTED = frozenset((range, list, Sampled))  # the others are arrays
 
 
 class StoppedError(Exception):
@@ -23,9 +25,10 @@ class Maker:
         self._stopped = stopped
         self._rows = open_rows(plan.source.data) if plan.source.indexable else Rows(None)
         self._for_gpu = bool(plan.gpus)
-        self._whole = plan.batched and plan.transform is None and plan.collate is None
+        self._in_bulk = plan.batched and type(self._rows) is not Rows
+        self._whole = self._in_bulk and plan.transform is None and plan.collate is None
 
-    def make(self, samples: Sequence[Any], items: list[Any] | None) -> list[parts.Part]:
+    def make(self, samples: Any, items: list[Any] | None) -> list[parts.Part]:
         """`items` is None where they are still to be taken from an indexable source."""
         plan = self._plan
         cursor = sample.Cursor(plan.order.seed, self._epoch, sample.LOAD)
@@ -36,18 +39,20 @@ class Maker:
         try:
             batch = self._rows.batch(samples, allocate) if self._whole else None
             if batch is None:
-                listed = samples.tolist() if hasattr(samples, "tolist") else samples
+                listed = samples if type(samples) in _LISTED else samples.tolist()
                 cursor.sample = listed[0]
-                items = self._rows.items(listed) if items is None and plan.batched else items
+                items = self._rows.items(listed) if self._in_bulk else items
                 doing = None  # `_load` names the one sample that failed
                 items = self._load(listed, items, cursor)
                 cursor.purpose, cursor.sample = sample.COLLATE, listed[0]
-            doing = "collating"
-            shares = self._shares(samples, batch, items, allocate)
-            convert = plan.convert is not None
-            if len(shares) == 1:
-                return [parts.prepare(plan.devices[0], shares[0], pinned, convert)]
-            pairs = zip(plan.devices, shares, strict=True)
+            doing, devices, convert = "collating", plan.devices, plan.convert is not None
+            if batch is None and plan.batched and plan.collate is None:
+                batch = collate(items or [], samples, allocate)
+            alone = batch is not None and len(devices) == 1
+            shares: Any = [batch] if alone else self._shares(len(samples), batch, items)
+            if len(devices) == 1:
+                return [parts.prepare(devices[0], shares[0], pinned, convert)]
+            pairs = zip(devices, shares, strict=True)
             return [parts.prepare(device, share, pinned, convert) for device, share in pairs]
         except Exception as error:
             if doing is not None:
@@ -87,19 +92,16 @@ class Maker:
             raise StoppedError
         return loaded
 
-    def _shares(
-        self, samples: Sequence[Any], batch: Leaves | None, items: Any, allocate: Allocate | None
-    ) -> list[Leaves]:
+    def _shares(self, size: int, batch: Leaves | None, items: Any) -> list[Leaves]:
         custom, count = self._plan.collate, len(self._plan.devices)
-        if not self._plan.batched:
-            given = items[0] if custom is None else custom(items[0])
-            return [split.flatten(given)] if count == 1 else split.cut_given(given, count)
-        if custom is not None:
+        if batch is not None:
+            return split.cut(batch, size, count)
+        if custom is not None and self._plan.batched:
             if count == 1:
                 return [split.flatten(custom(items))]
             return split.cut_collated(custom, list(items), count)
-        batch = batch or collate(items, samples, allocate)
-        return [batch] if count == 1 else split.cut(batch, len(samples), count)
+        given = items[0] if custom is None else custom(items[0])
+        return [split.flatten(given)] if count == 1 else split.cut_given(given, count)
 
 
 def _as_samples(found: Any, count: int) -> list[Any]:

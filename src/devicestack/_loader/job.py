@@ -32,24 +32,25 @@ class Job:
         self.signal.acquire()
 
     def finish(self, error: BaseException | None = None) -> None:
-        self.error = self.error or error
+        if error is not None:
+            self.error = error
         self.finished = True
-        self._pass_on()
-        for wake in self._waiters:
-            wake()
-
-    def _pass_on(self) -> None:
         try:
             self.signal.release()
         except RuntimeError:  # a worker and `close` both finished it
             pass
+        for wake in self._waiters:
+            wake()
 
     def block(self, timeout: float | None) -> None:
         """Return when it has finished, or the time is up. Several threads may wait."""
         left = math.inf if timeout is None else timeout
         while left > 0 and not self.finished:
-            if self.signal.acquire(timeout=min(left, _SLICE)):
-                self._pass_on()
+            if self.signal.acquire(timeout=_SLICE if left > _SLICE else left):
+                try:
+                    self.signal.release()  # for the next waiter
+                except RuntimeError:  # `close` has, meanwhile
+                    pass
             left -= _SLICE
 
     def subscribe(self, wake: Callable[[], None]) -> bool:

@@ -18,6 +18,7 @@ from .._core.thread import read_default
 from .._errors import quote, type_name
 from .._hardware import launcher
 from .._hardware.lists import device_list
+from .._typing import DeviceLike, DevicesLike
 from . import progress
 from .order import Order
 from .passes import Pass
@@ -29,8 +30,6 @@ from .stats import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
-
-    from .._typing import DeviceLike, DevicesLike
 
     Batch = TypeVar("Batch", default=Any)
 else:

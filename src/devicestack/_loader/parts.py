@@ -38,7 +38,7 @@ def prepare(device: Device, batch: Leaves, pinned: Container[int], as_numpy: boo
     """`pinned` is what `pinned_allocator` has noted. `as_numpy` converts tensors on the CPU too."""
     leaves, shape = batch
     if device is DummyDevice and not as_numpy:
-        if all(type(x) in host_types or split.is_plain(x) for x in leaves):
+        if host_types.issuperset(map(type, leaves)) or all(map(_is_ready_on_host, leaves)):
             return Part(device, leaves, shape, [], None)
     if any(_is_container(leaf, device) for leaf in leaves):
         opened = [
@@ -71,6 +71,10 @@ def prepare(device: Device, batch: Leaves, pinned: Container[int], as_numpy: boo
             leaves[at] = move.move(leaf, device)
             move.finish(device)  # it moved on this worker's stream, which the consumer can't see
     return part
+
+
+def _is_ready_on_host(leaf: Any) -> bool:
+    return type(leaf) in host_types or split.is_plain(leaf)
 
 
 def _owner(array: Any) -> int:

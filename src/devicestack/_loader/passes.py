@@ -33,6 +33,7 @@ class Pass:
 
     def __init__(self, plan: Plan, begin: Callable[[Pass], tuple[Plan, Progress, Stats]]) -> None:
         self._plan = plan
+        self._to_gpu = bool(plan.gpus)
         self._begin = begin
         self._progress, self._stats = Progress(0, 0), Stats()
         self._started = self._closed = False
@@ -147,15 +148,18 @@ class Pass:
 
     def _head(self) -> Job | None:
         """The job whose batch comes next."""
-        with self._lock:
-            if not self._window:
+        try:
+            job = self._window[0]
+        except IndexError:  # inline, or at the end, or while another consumer refills it
+            with self._lock:
                 began = perf_counter()
                 self._fill(1)
                 self._stats.waiting += perf_counter() - began
-            window, loading = self._window, self._loading
-            if window and not window[0].finished and loading is not None:
-                loading.check_alive()
-            return window[0] if window else None
+                window = self._window
+                return window[0] if window else None
+        if not job.finished and (loading := self._loading) is not None:
+            loading.check_alive()
+        return job
 
     def _take(self, job: Job | None) -> Any:
         with self._lock:
@@ -205,9 +209,10 @@ class Pass:
 
     def _deliver(self, job: Job) -> Any:
         plan, staged = self._plan, self._staged
-        if not plan.gpus:
-            results = [deliver(part, part.leaves, plan.convert) for part in job.result]
-            return results if plan.splits else results[0]
+        if not self._to_gpu:
+            if plan.splits:
+                return [deliver(part, part.leaves, plan.convert) for part in job.result]
+            return deliver(part := job.result[0], part.leaves, plan.convert)
         began = perf_counter()
         current = staged.pop(job.number, None) or Staged(job.result)
         current.start()

@@ -8,6 +8,7 @@ from typing import Any
 from .._arrays import move
 from .._checks import import_numpy
 from .._data import tree as trees
+from .._data.location import host_types
 from .._errors import quote, type_name
 from .collate import Allocate, Leaves
 from .tables import Table
@@ -36,15 +37,22 @@ class _Batched(Rows):
 
 
 class _Array(Rows):
-    def batch(self, samples: Sequence[Any], allocate: Allocate | None) -> Leaves | None:
-        numpy, data = import_numpy(), self.data
-        rows = _positions(samples, len(data))
-        plain = type(data) in (numpy.ndarray, numpy.memmap)
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        numpy, flags = import_numpy(), data.flags
         # `take` writes straight into pinned memory, but would copy a strided source whole.
-        if plain and data.flags.c_contiguous and data.flags.aligned and data.dtype.isnative:
+        plain = type(data) in (numpy.ndarray, numpy.memmap) and data.dtype.isnative
+        self._take = (
+            numpy.asarray(data).take if plain and flags.c_contiguous and flags.aligned else None
+        )
+
+    def batch(self, samples: Sequence[Any], allocate: Allocate | None) -> Leaves | None:
+        data = self.data
+        rows = _positions(samples, len(data))
+        if self._take is not None:
             out = allocate((len(rows), *data.shape[1:]), data.dtype) if allocate else None
-            return [numpy.asarray(data).take(rows, 0, out, "wrap")], None  # "raise" adds a copy
-        batch = data[rows] if hasattr(data, "_mask") else numpy.asarray(data[rows])
+            return [self._take(rows, 0, out, "wrap")], None  # "raise" would add a copy
+        batch = data[rows] if hasattr(data, "_mask") else import_numpy().asarray(data[rows])
         return [batch.astype(move.native(batch.dtype), copy=False)], None
 
 
@@ -101,17 +109,17 @@ def _unpacked(column: Any) -> Any:
     return import_numpy().stack(list(column)) if alike else [each.copy() for each in column]
 
 
-class Checked(list[Any]):
+class Sampled(list[Any]):
     """Indices that came from a sampler, and so may be anything."""
 
 
 def _positions(samples: Sequence[Any], length: int) -> Any:
+    if type(samples) in host_types:
+        return samples
     numpy = import_numpy()
     if type(samples) is range:
         return numpy.arange(samples.start, samples.stop, samples.step)
-    if type(samples) is not Checked:
-        return numpy.asarray(samples)
-    for index in samples:
+    for index in samples if type(samples) is Sampled else ():
         if type(index) is not int:
             raise TypeError(
                 f"The sampler gave {type_name(index)} {quote(index)}, not a row number."

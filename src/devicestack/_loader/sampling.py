@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from .._errors import quote, type_name
-from .rows import Checked
+from .rows import Sampled
 from .source import USED_UP
 
 
@@ -32,7 +32,7 @@ class Sampling:
         whole, rest = divmod(len(self.sampler), self._batch_size)
         return whole + (rest > 0 and not self._drop_last)
 
-    def batches(self, start: int, expected: int | None) -> Iterator[tuple[Checked, int]]:
+    def batches(self, start: int, expected: int | None) -> Iterator[tuple[Sampled, int]]:
         """From batch `start`, each with a checksum of the indices up to its end."""
         if self._opened and isinstance(self.sampler, Iterator):
             raise RuntimeError(USED_UP.format(role=self.name, kind=type_name(self.sampler)))
@@ -52,17 +52,17 @@ class Sampling:
         if number < start:
             raise ValueError(f"start={start}, but this epoch has {number} batches.")
 
-    def _groups(self) -> Iterator[Checked]:
+    def _groups(self) -> Iterator[Sampled]:
         if self.name == "sampler":
             indices = map(_index, self.sampler)
-            while batch := Checked(itertools.islice(indices, self._batch_size)):
+            while batch := Sampled(itertools.islice(indices, self._batch_size)):
                 if len(batch) == self._batch_size or not self._drop_last:
                     yield batch
             return
         for group in self.sampler:
             if isinstance(group, str) or not isinstance(group, Iterable):
                 raise TypeError(f"batch_sampler must give lists of indices, not {quote(group)}")
-            if not (batch := Checked(map(_index, group))):
+            if not (batch := Sampled(map(_index, group))):
                 raise ValueError("batch_sampler gave an empty list. Leave it out.")
             yield batch
 

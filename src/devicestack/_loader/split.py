@@ -48,6 +48,7 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
         leaves, shape = trees.flatten(batch, stop_at)
         if sizes := {x.shape[0]: at for at, x in enumerate(leaves) if getattr(x, "shape", ())}:
             break
+    showing = {id(x) for x in leaves if (getattr(x, "shape", ()) if sizes else type(x) is list)}
     sizes = sizes or {len(x): at for at, x in enumerate(leaves) if type(x) is list}
     if len(sizes) != 1:
         found = ", ".join(f"{trees.path_of(shape, at, 'batch')} has {n}" for n, at in sizes.items())
@@ -61,8 +62,9 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
         """A list with an entry for each row is one, unless its entries are fields of the batch."""
         if type(node) not in (list, tuple) or len(node) != size:
             return moves_itself(node)
-        lengths = {getattr(each, "shape", ())[:1] for each in trees.flatten(node)[0]} - {()}
-        return lengths != {(size,)}
+        inside = [each for each in flatten(node)[0] if each is not node]
+        lengths = {getattr(each, "shape", ())[:1] for each in inside} - {()}
+        return lengths != {(size,)} and showing.isdisjoint(map(id, inside))
 
     whole = trees.flatten(batch, has_rows)
     for at, leaf in enumerate(whole[0]):

@@ -26,7 +26,7 @@ class _Copy(NamedTuple):
 def deliver(part: Part, leaves: list[Any], convert: Callable[[Any], Any] | None) -> Any:
     if convert is not None:
         leaves = [_converted(leaf, convert) for leaf in leaves]
-    return trees.rebuild(part.shape, leaves)
+    return leaves[0] if part.shape is None else trees.rebuild(part.shape, leaves)
 
 
 def _converted(leaf: Any, convert: Callable[[Any], Any]) -> Any:

@@ -7,7 +7,7 @@ import functools
 import threading
 import traceback
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from .. import _backends
 from .._checks import check_callable
@@ -16,9 +16,7 @@ from .._core.device import Device
 from .._errors import quote, type_name
 from .._hardware.lists import device_list
 from .._threads.starting import bare
-
-if TYPE_CHECKING:
-    from .._typing import DevicesLike
+from .._typing import DevicesLike
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from .._arrays import creation
 from .._arrays.move import is_host_array, move, moves_itself, must_move, native
@@ -21,9 +21,7 @@ from .._data import tree as trees
 from .._data.location import is_numpy_scalar
 from .._errors import quote, type_name
 from .._hardware.lists import device_list
-
-if TYPE_CHECKING:
-    from .._typing import Array, DeviceLike, DevicesLike
+from .._typing import Array, DeviceLike, DevicesLike
 
 T = TypeVar("T")
 

@@ -37,9 +37,9 @@ LACKS = {
 
 # CuPy's functions that convert a list or a host array. The others want a GPU array first.
 CONVERTS = _names("""
-    allclose append around asarray_chkfinite atleast_1d atleast_2d atleast_3d average broadcast_arrays
-    cross diag diff dstack gradient hstack imag isclose iscomplex isreal ix_ real require resize
-    round row_stack tile tril triu unwrap vander vstack
+    allclose append around asarray_chkfinite atleast_1d atleast_2d atleast_3d average
+    broadcast_arrays cross diag diff dstack gradient hstack imag isclose iscomplex isreal ix_ real
+    require resize round row_stack tile tril triu unwrap vander vstack
 """)
 # These read only the shape or the dtype of a host array.
 INSPECTS = _names("""
