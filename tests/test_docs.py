@@ -1,7 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its reference is complete."""
 
 import doctest
-import importlib.util
 import re
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import numpy
 import pytest
 
 import devicestack as ds
-from support import ROOT, environment, need, need_simulator, python
+from support import ROOT, environment, installed, need_simulator, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,8 +21,9 @@ def code_of(page):
 @pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=lambda p: p.name)
 def test_code_on_the_page_runs(page, tmp_path):
     code = code_of(page)
-    if "distributed" in code and importlib.util.find_spec("distributed") is None:
-        need("distributed")
+    for heavy in ("distributed", "scipy"):
+        if heavy in code:
+            installed(heavy)
     if "def test_" in code:
         (tmp_path / "test_page.py").write_text(code)
         arguments = ["-p", "devicestack._edges.pytest_plugin", "--virtual-gpus=4", str(tmp_path)]
