@@ -96,7 +96,7 @@ def streams():
 
 
 def pools():
-    jobs = size(2000)
+    jobs = size(500)
 
     def one_by_one(pool):
         for _ in range(jobs):
@@ -119,7 +119,7 @@ def pools():
             "patched": lambda p=program: measure(p, True),
         }
         title = f"An empty job in the standard pool, {program.__name__.replace('_', ' ')}"
-        report(title, race(contestants, 41), "us")
+        report(title, race(contestants, 201), "us")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def _submit(submit: Method) -> Method:
     def carrying(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _patches.holders and type(fn) is not Job and not starting.workers:
             fn = Job(fn)
-        return submit(self, fn, *args, **kwargs)
+        return submit(self, fn, *args, **kwargs) if args or kwargs else submit(self, fn)
 
     return carrying
 
