@@ -208,6 +208,9 @@ def test_neither_the_start_nor_a_break_blocks_the_loop(monkeypatch):
         asyncio.get_running_loop().call_soon(loop_ran.set)
         options = {"sampler": slow_start(), "transform": lambda n: n and release.wait(WAIT)}
         async for _ in DeviceLoader(range(9), **options):
+            for thread in threads():  # the one that started the pass holds it until it ends
+                if thread.name == "devicestack-wait":
+                    join(thread)
             break
 
     with monkeypatch.context() as patch:
