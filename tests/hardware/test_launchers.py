@@ -141,7 +141,10 @@ def test_malformed_variable_is_named(monkeypatch, launcher, text):
     with pytest.raises(ds.InvalidDeviceError, match=launcher.local_rank):
         ds.local_device()
     monkeypatch.setenv(launcher.rank, "2")
-    with pytest.raises(ds.InvalidDeviceError, match="did not set"):
+    shared = [each.local_rank for each in LAUNCHERS].count(launcher.local_rank) > 1
+    with pytest.raises(
+        ds.InvalidDeviceError, match=f"did not set {'' if shared else launcher.size}"
+    ):
         shard()
     for size in (text, "2"):
         monkeypatch.setenv(launcher.size, size)
