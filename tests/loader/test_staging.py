@@ -229,3 +229,20 @@ def test_without_pinned_memory_it_goes_on_and_warns_once():
     """
     need_simulator()
     assert python(script) == "[[0, 1], [2, 3]]\n['No pinned memory is left']"
+
+
+def test_converted_batch_lasts_until_the_default_stream_has_read_it(cupy_gpus, cupy):
+    """PyTorch computes there, whichever stream is current in CuPy."""
+    default, reads = cupy.cuda.Stream.null, []
+
+    def convert(array):
+        return array, array.__dlpack__(stream=1)  # as `torch.from_dlpack` asks for it
+
+    with ds.device(cupy_gpus[1], stream="new"):
+        for batch in settled(DeviceLoader(rows(12), batch_size=1, convert=convert)):
+            with default:
+                cupy_gpus.stall()
+                reads.append(read_later(cupy, batch[0], default))
+            del batch
+            cupy.zeros(WIDTH, "i8").get()  # takes the freed block
+    assert [values(read) for read in reads] == [{n} for n in range(1, 13)]

@@ -12,6 +12,7 @@ from .. import _backends
 from .._arrays import move
 from .._arrays.transfer import check_movable
 from .._checks import import_numpy
+from .._core.carry import finish
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of
 from .._core.thread import on_gpu
@@ -69,7 +70,8 @@ def prepare(device: Device, batch: Leaves, pinned: Container[int], as_numpy: boo
             part.to_copy.append(at)
         else:
             leaves[at] = move.move(leaf, device)
-            move.finish(device)  # it moved on this worker's stream, which the consumer can't see
+            if device is not DummyDevice:  # the consumer cannot see this worker's stream
+                finish(device.id)
     return part
 
 

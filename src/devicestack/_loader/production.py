@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from time import perf_counter
 from typing import Any
 
-from .._arrays import move
+from .._core.carry import finish
 from .._core.device import Device
 from . import sample
 from .batches import Maker
@@ -87,7 +87,7 @@ class Production:
         finally:
             # Dropping the items frees their memory for the reader's stream, not for this one.
             for device in self._gpus.copy() if self._gpus else ():
-                move.finish(device)
+                finish(device.id)
             self._stats._add_loading(perf_counter() - began)
 
 
@@ -96,6 +96,6 @@ def _keep(item: Any, all_gpus: set[Device]) -> Any:
     gpus: set[Device] = set()
     kept = snapshot(item, gpus)
     for device in gpus:
-        move.finish(device)
+        finish(device.id)
     all_gpus |= gpus
     return kept

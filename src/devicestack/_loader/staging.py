@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _backends
 from .._arrays.move import is_gpu_array, is_host_array
+from .._core.streams import order
 from .._core.thread import on_gpu
 from .._data import tree as trees
 from .parts import Part, stays_on_host
@@ -32,6 +34,7 @@ def deliver(part: Part, leaves: list[Any], convert: Callable[[Any], Any] | None)
 def _converted(leaf: Any, convert: Callable[[Any], Any]) -> Any:
     if is_gpu_array(leaf):
         with on_gpu(leaf.device.id):  # DLPack orders the hand-over by the current GPU's stream
+            _outlast_default_stream(leaf)
             return convert(leaf)
     if not is_host_array(leaf) or stays_on_host(leaf):
         return leaf
@@ -40,6 +43,17 @@ def _converted(leaf: Any, convert: Callable[[Any], Any]) -> Any:
     # DLPack cannot describe the others, and the caller may write to what it gets.
     plain = leaf.flags.writeable and leaf.dtype.isnative and min(leaf.strides, default=0) >= 0
     return convert(leaf if plain else leaf.astype(leaf.dtype.newbyteorder("="), "C"))
+
+
+def _outlast_default_stream(array: Any) -> None:
+    """PyTorch reads a converted array on the default stream, whichever is current in CuPy.
+
+    The current stream gets the memory back when the array is dropped, so it must then wait.
+    """
+    owner, gpu = _backends.active.streams(), array.device.id
+    if owner is not None and (stream := owner.current(gpu)) is not owner.shared_default:
+        if not owner.is_per_thread(stream):  # CUDA itself keeps that in order with the default
+            weakref.finalize(array, order, owner, gpu, owner.shared_default, stream).atexit = False
 
 
 class Staged:
