@@ -93,3 +93,26 @@ def test_bind_across_processes(method):
             print(pool.submit(children.placement).result())
     """
     assert python(script, gpus=4).splitlines() == ["(2, 2)", "(-1, 0)"]
+
+
+def test_child_forked_from_a_task_hooks_its_own_loop():
+    script = """
+        import asyncio, multiprocessing, devicestack as ds
+        async def look(id):
+            with ds.device(id):
+                await asyncio.sleep(0)
+                return ds.current_gpu().id
+        async def both():
+            print(await asyncio.gather(look(1), look(2)))
+        async def main():
+            await look(1)
+            with ds.device(1):
+                child = multiprocessing.get_context("fork").Process(None, asyncio.run, args=[work])
+                child.start()
+            child.join()
+        with ds.testing.virtual_gpus(3):
+            work = both()
+            asyncio.run(main())
+        work.close()
+    """
+    assert python(script) == "[1, 2]"
