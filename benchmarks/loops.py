@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import time
 
 import devicestack as ds
@@ -33,14 +34,46 @@ def steps(factory, scope, tasks):
     return measure
 
 
+def least_hook(runtime):
+    """A scope for uvloop whose hook only gets, sets and restores the GPU around each callback."""
+    variable = contextvars.ContextVar("gpu", default=0)
+    wanted, get_device, set_device = variable.get, runtime.getDevice, runtime.setDevice
+
+    def step(callback, *args):
+        home = get_device()
+        set_device(wanted())
+        try:
+            callback(*args)
+        finally:
+            set_device(home)
+
+    def scope(number):
+        loop = asyncio.get_running_loop()
+        original = loop.call_soon
+
+        def call_soon(callback, *args, context=None):
+            if args:
+                return original(step, callback, *args, context=context)
+            return original(step, callback, context=context)
+
+        if number == 0:
+            loop.call_soon = call_soon
+        variable.set(1 + number % 3)
+        return contextlib.nullcontext()
+
+    return scope
+
+
 def main():
     scopes = {
         "unhooked": contextlib.nullcontext,
         "no GPU chosen (a CPU scope)": lambda number: ds.device("cpu"),
         "in a GPU scope": lambda number: ds.device(1 + number % 3),
     }
-    free_runtime()
+    runtime = free_runtime().cuda.runtime
     for module in filter(None, (asyncio, optional("uvloop"))):
+        if module is not asyncio:
+            scopes["the least that a hook can do"] = least_hook(runtime)
         for tasks in (1, 100):
             contestants = {n: steps(module.new_event_loop, s, tasks) for n, s in scopes.items()}
             report(f"sleep(0) under {module.__name__}, {tasks} tasks", race(contestants, 41))

@@ -100,6 +100,24 @@ def test_debug_mode_names_slow_callbacks_and_keeps_its_checks(virtual, run, capl
         assert "Executing <Handle marker()" in caplog.text
 
 
+@pytest.mark.parametrize("debug", [False, True])
+def test_callbacks_may_come_by_keyword(virtual, run, debug):
+    async def main():
+        loop, seen = asyncio.get_running_loop(), asyncio.Queue()
+
+        def look():
+            seen.put_nowait(virtual.landed())
+
+        with ds.device(2):
+            loop.call_soon(callback=look)
+            loop.call_soon_threadsafe(callback=look)
+            loop.call_later(0, callback=look)
+            loop.call_at(when=loop.time(), callback=look)
+        return [await seen.get() for _ in range(4)]
+
+    assert run(main(), debug=debug) == [2] * 4
+
+
 def test_uvloop_names_a_slow_task(virtual, caplog):
     import time
 
