@@ -3,7 +3,9 @@
 import ast
 import graphlib
 import importlib.util
+import inspect
 import re
+import typing
 
 import pytest
 
@@ -12,7 +14,7 @@ from support import ROOT, python
 
 SOURCE = ROOT / "src" / "devicestack"
 LAYERS = [
-    ["_errors", "_checks", "_names", "_data", "_typing", "_waiting"],
+    ["_errors", "_checks", "_names", "_data", "_typing", "_hints", "_waiting"],
     ["_backends"],
     *([f"_core.{name}"] for name in ("stack", "thread", "streams", "carry", "loops")),
     ["_core"],
@@ -92,6 +94,12 @@ def test_all_is_what_the_package_offers():
     assert all(getattr(ds, name) is not None for name in public)
     with pytest.raises(AttributeError):
         ds.no_such_name  # noqa: B018
+
+
+def test_every_public_function_has_hints_that_resolve():
+    functions = filter(inspect.isfunction, (getattr(ds, name) for name in ds.__all__))
+    hints = {each.__name__: typing.get_type_hints(each) for each in functions}
+    assert hints["as_device"] == {"spec": object, "return": ds.Device}
 
 
 def test_import_and_cpu_scopes_load_nothing_heavy():
