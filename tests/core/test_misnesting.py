@@ -137,3 +137,20 @@ def test_use_outlasts_none(gpus):
     with ds.device(None):
         ds.gpu(gpus[2]).use()
     assert gpus.both() == (gpus[2], gpus[2])
+
+
+@pytest.mark.parametrize("stream", [None, "new"])
+def test_none_does_not_bring_back_a_scope_that_closed_inside_it(gpus, stream):
+    leaked = leak(ds.device(gpus[1], stream))
+    with ds.device(None):
+        leaked.close()
+    assert (gpus.both(), gpus.streams()) == ((-1, 0), (0, 0, 0, 0))
+
+
+def test_exit_under_a_cpu_scope_goes_to_a_default_that_was_set_meanwhile(gpus):
+    leaked = leak(ds.device(gpus[1]))
+    ds.set_default_device(gpus[2])
+    with ds.device("cpu"):
+        with pytest.warns(ds.ScopeWarning):
+            leaked.close()
+        assert gpus.both() == (-1, gpus[2])

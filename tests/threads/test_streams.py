@@ -163,6 +163,20 @@ def test_new_stream_is_ordered_both_ways_and_the_host_never_waits(cupy_gpus, cup
             assert values(made[-1]) == expected
 
 
+@pytest.mark.parametrize("id", [-1, 1])
+@pytest.mark.parametrize("kind", ["function", "generator"])
+def test_decorated_code_keeps_nothing_of_a_scope_that_it_once_ran_under(cupy_gpus, kind, id):
+    def look():
+        return cupy_gpus.landed(), cupy_gpus.streams()
+
+    id = id if id < 0 else cupy_gpus[id]
+    steps = ds.device(id)(lambda: (look() for _ in "ab"))()
+    call = ds.device(id)(look) if kind == "function" else steps.__next__
+    with ds.device(cupy_gpus[2], stream="new"):
+        assert ds.bind(call)()[1] == cupy_gpus.streams()
+    assert call() == (max(id, 0), (0, 0, 0, 0))
+
+
 def test_new_streams_are_reused(simulated):
     before = simulated.machine.calls["streamCreate"]
     for _ in range(50):
