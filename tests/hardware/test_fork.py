@@ -95,6 +95,22 @@ def test_bind_across_processes(method):
     assert python(script, gpus=4).splitlines() == ["(2, 2)", "(-1, 0)"]
 
 
+def test_fork_while_cupy_is_being_imported():
+    """Under gevent, CuPy 14.2's search for its libraries does this."""
+    script = """
+        import os, sys, devicestack as ds
+        class Forker:
+            def find_spec(name, path, target):
+                if name == "cupy._environment":
+                    os.waitpid(os.fork() or os._exit(0), 0)
+                    print("forked")
+        sys.meta_path.insert(0, Forker)
+        import cupy
+        print(ds.num_gpus())
+    """
+    assert python(script, gpus=2) == "forked\n2"
+
+
 def test_child_forked_from_a_task_hooks_its_own_loop():
     script = """
         import asyncio, multiprocessing, devicestack as ds
