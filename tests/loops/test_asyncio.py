@@ -242,6 +242,29 @@ def test_eager_task_gives_its_parent_the_gpu_back(gpus, run, how, parent):
 
 
 @needs_eager
+@pytest.mark.parametrize(("how", "parent"), [("factory", None), ("factory", 3), ("constructor", 3)])
+def test_eager_task_that_sets_the_default(gpus, run, how, parent):
+    async def child():
+        ds.set_default_device(gpus[2])
+        await asyncio.sleep(0)
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(eager_factory)
+        ds.device(gpus[1])(gpus.landed)()  # hooks the loop
+        with ds.device(parent and gpus[parent]):
+            if how == "factory":
+                task = loop.create_task(child())
+            else:
+                task = asyncio.Task(child(), loop=loop, eager_start=True)
+            assert gpus.both() == (gpus[parent or 2],) * 2
+            await task
+
+    run(main())
+    assert gpus.both() == (gpus[2], gpus[2])
+
+
+@needs_eager
 def test_eager_task_with_a_context_of_its_own(gpus, run):
     async def main():
         asyncio.get_running_loop().set_task_factory(eager_factory)
