@@ -274,6 +274,14 @@ def test_job_follows_the_submitters_stream_on_another_gpu(simulated):
             assert own_pool(lambda: values(array)) == expected
 
 
+def test_map_devices_finishes_its_work_on_the_callers_gpu_too(cupy_gpus):
+    write = ds.device(cupy_gpus[1])(late_write)
+    with ds.device(cupy_gpus[1], stream="new"):
+        for device in ("cpu", cupy_gpus[2]):
+            ((array, expected),) = ds.map_devices(write, [device], [cupy_gpus])
+            assert values(array) == expected
+
+
 def test_jobs_are_in_order_when_each_thread_has_its_own_default_stream():
     script = f"""
         import runpy, support, devicestack as ds
