@@ -1,7 +1,10 @@
 """On a real GPU: scopes, transfers, the loader's throughput, and how much of its copying hides."""
 
+import asyncio
+import contextlib
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 
@@ -10,6 +13,7 @@ import support
 from support.gpus import spin
 
 from .harness import call, optional, race, report, size, statement
+from .loops import steps
 
 BATCH, BATCHES = size(64, 2), size(100, 3)
 IMAGE = (3, 224, 224)
@@ -37,8 +41,17 @@ def scopes(cupy, torch):
     codes = {"cupy.cuda.Device": "with Device(0): pass", "device(0)": "with device(0): pass"}
     if torch:
         codes["torch.cuda.device"] = "with torch.cuda.device(0): pass"
+    else:
+        codes['device(0, stream="new")'] = 'with device(0, stream="new"): pass'
     contestants = {name: statement(code, names, 20_000) for name, code in codes.items()}
     report("Enter and leave a GPU scope", race(contestants, 31))
+
+
+def task_steps():
+    kinds = {"unhooked": contextlib.nullcontext, "in a GPU scope": lambda number: ds.device(0)}
+    for module in filter(None, (asyncio, optional("uvloop"))):
+        contestants = {name: steps(module.new_event_loop, kinds[name], 100) for name in kinds}
+        report(f"sleep(0) under {module.__name__}, 100 tasks", race(contestants, 21))
 
 
 def transfers(cupy):
@@ -62,10 +75,29 @@ def bare_copies(cupy, nbytes):
     return synchronized(copy)
 
 
+def bare_collation(cupy, images, workers):
+    """Threads that only stack the items into pinned memory, which any loader must do."""
+    stock = images.stock
+    blocks = [cupy.cuda.alloc_pinned_memory(stock.nbytes) for _ in range(workers)]
+
+    def fill(worker):
+        batch = numpy.frombuffer(blocks[worker], stock.dtype, stock.size).reshape(stock.shape)
+        for _ in range(worker, BATCHES, workers):
+            for row in range(BATCH):
+                batch[row] = stock[row]
+
+    def collate():
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(fill, range(workers)))
+
+    return call(collate)
+
+
 def throughput(cupy, torch, images, workers):
     loader = ds.DeviceLoader(images, batch_size=BATCH, device=0, workers=workers)
     contestants = {
         "bare pinned copy": bare_copies(cupy, images.stock.nbytes),
+        "bare collation": bare_collation(cupy, images, workers),
         "DeviceLoader": synchronized(lambda: sum(map(len, loader))),
     }
     if torch:
@@ -123,10 +155,12 @@ def main(section):
     print(f"{ds.device_info(0)}, CuPy {cupy.__version__}")
     if section == "scopes":
         scopes(cupy, None)
+        ds.set_default_device(None)  # or the unhooked loop would have a GPU too
+        task_steps()
     elif section == "transfers":
         transfers(cupy)
     elif section == "throughput":
-        for workers in (2, 8):
+        for workers in (2, 8, 14):
             throughput(cupy, None, Images(), workers)
     elif section == "overlap":
         print("Not run: it needs a kernel.") if rehearsal else overlap(cupy, Images())

@@ -231,7 +231,7 @@ def test_without_pinned_memory_it_goes_on_and_warns_once():
     assert python(script) == "[[0, 1], [2, 3]]\n['No pinned memory is left']"
 
 
-def test_converted_batch_lasts_until_the_default_stream_has_read_it(cupy_gpus, cupy):
+def test_converted_batch_outlasts_the_default_streams_reads(cupy_gpus, cupy):
     """PyTorch computes there, whichever stream is current in CuPy."""
     default, reads = cupy.cuda.Stream.null, []
 
