@@ -4,12 +4,13 @@ import contextvars
 import functools
 import gc
 import inspect
+import pickle
 import typing
 
 import pytest
 
 import devicestack as ds
-from support import in_thread
+from support import in_thread, need
 
 
 def test_functions_and_methods(gpus):
@@ -326,3 +327,24 @@ def test_scope_inside_a_bound_call_leaves_the_loop_where_it_was(virtual, run):
 
     bound = ds.device(1)(ds.bind)(work)
     run(main())
+
+
+def test_every_kind_pickles_by_value(virtual):
+    """Dask and Ray send a script's functions so."""
+
+    async def coroutine():
+        return ds.current_gpu().id
+
+    async def async_generator():
+        yield ds.current_gpu().id
+
+    def generator():
+        yield ds.current_gpu().id
+
+    def sent(function):
+        return pickle.loads(need("cloudpickle").dumps(ds.device(2)(function)))()
+
+    async def main():
+        return await sent(coroutine), await anext(sent(async_generator))
+
+    assert (sent(lambda: ds.current_gpu().id), *sent(generator), *asyncio.run(main())) == (2,) * 4
