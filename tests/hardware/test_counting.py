@@ -186,7 +186,7 @@ def test_resolve_devices(virtual):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "setting",
-    "0|0,0|0,99,0|-1||0,|0,-1| 0|0x|00|+0|x|{uuid}|{short}|{uuid},{short}|GPU-|0,{uuid}|1,0".split(
+    "0|0,0|0,99,0|-1||0,|0,-1| 0|0x|00|+0|x|{uuid}|{short}|{uuid},{short}|GPU-|{shortest}|0,{uuid}|1,0".split(
         "|"
     ),
 )
@@ -202,7 +202,7 @@ def test_our_count_is_cudas_own(setting):
         except cupy.cuda.runtime.CUDARuntimeError:
             print(ours, 0)
     """
-    visible = setting.format(uuid=uuid, short=uuid[:12])
+    visible = setting.format(uuid=uuid, short=uuid[:12], shortest=uuid[:5])
     ours, cudas = python(script, CUDA_VISIBLE_DEVICES=visible).split()
     assert ours == cudas
 

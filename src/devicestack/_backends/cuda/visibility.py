@@ -59,7 +59,7 @@ def _by_ordinal(entry: str, count: int) -> int | None:
 
 
 def _by_uuid(entry: str, uuids: Sequence[str]) -> int | None:
-    if not entry.startswith("GPU-"):
+    if not entry.startswith("GPU-") or entry == "GPU-":
         return None
     matches = [index for index, uuid in enumerate(uuids) if uuid.startswith(entry)]
     return matches[0] if len(matches) == 1 else None
