@@ -34,6 +34,11 @@ REASON = """
 """
 
 
+def test_bare_prefix_names_not_even_a_lone_gpu(with_nvml):
+    script = "import devicestack as ds; print(ds.num_gpus())"
+    assert with_nvml(script, listed=1, gpus=1, CUDA_VISIBLE_DEVICES="GPU-") == "0"
+
+
 def test_visibility_rules_without_starting_cuda(with_nvml):
     script = f"""
         import ctypes, os, devicestack as ds
@@ -186,9 +191,10 @@ def test_resolve_devices(virtual):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "setting",
-    "0|0,0|0,99,0|-1||0,|0,-1| 0|0x|00|+0|x|{uuid}|{short}|{uuid},{short}|GPU-|{shortest}|0,{uuid}|1,0".split(
-        "|"
-    ),
+    [
+        *"0|0,0|0,99,0|-1||0,|0,-1| 0|0x|00|+0|x|1,0".split("|"),
+        *"{uuid}|{short}|{shortest}|GPU-|{uuid},{short}|0,{uuid}".split("|"),
+    ],
 )
 def test_our_count_is_cudas_own(setting):
     if nvml.inventory() is None:

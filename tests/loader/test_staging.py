@@ -106,6 +106,16 @@ def test_copy_that_nobody_reads_does_not_land_in_reused_memory(cupy, ending):
     loader.close()
 
 
+def test_pass_that_is_collected_with_its_consumers_stream(cupy):
+    cycle = [cupy.cuda.Stream(non_blocking=True)]
+    with cycle[0]:
+        cycle += [cycle, settled(DeviceLoader(rows(9), batch_size=1, device=0))]
+        next(cycle[-1]), next(cycle[-1])
+    del cycle
+    gc.collect()
+    assert [values(batch) for batch in DeviceLoader(rows(2), device=0)] == [{1}, {2}]
+
+
 def test_stalled_copies_keep_their_pinned_memory(simulated):
     """Nothing runs on simulated GPUs until something waits, so all of these copies are stalled."""
     with simulated.module.cuda.Stream(non_blocking=True):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _backends
 from .._arrays.move import is_gpu_array, is_host_array
+from .._backends.protocol import Backend
 from .._core.streams import order
 from .._core.thread import on_gpu
 from .._data import tree as trees
@@ -59,12 +59,14 @@ def _outlast_default_stream(array: Any) -> None:
 class Staged:
     """One batch on its way. Use it on the consumer's thread, whose streams it follows."""
 
-    __slots__ = ("_backend", "_copies", "_parts")
+    __slots__ = ("__weakref__", "_backend", "_copies", "_parts")
 
     def __init__(self, parts: list[Part]) -> None:
         self._parts = parts
         self._copies: dict[int, _Copy] = {}
         self._backend = _backends.active
+        # Unlike `__del__`, this keeps the collector from first destroying their events and streams.
+        weakref.finalize(self, _abandon, self._backend, self._copies).atexit = False
 
     def start(self) -> None:
         """Start each copy that has not started, or that was made for another stream."""
@@ -98,11 +100,10 @@ class Staged:
         self._copies.clear()
         return results
 
-    def __del__(self) -> None:
-        """Let go of copies that nobody will read. Their memory must outlast the writes to it."""
-        if sys.is_finalizing():
-            return
-        while self._copies and self._backend is _backends.active and self._backend.count():
-            at, copy = self._copies.popitem()
-            with on_gpu(self._parts[at].device.id):
-                self._backend.memory().wait(copy.done, copy.stream)
+
+def _abandon(backend: Backend, copies: dict[int, _Copy]) -> None:
+    """Let go of copies that nobody will read. Their memory must outlast the writes to it."""
+    while copies and backend is _backends.active and backend.count():
+        copy = copies.popitem()[1]
+        with on_gpu(copy.arrays[0].device.id) as memory:
+            memory.wait(copy.done, copy.stream)
