@@ -187,9 +187,11 @@ def test_consumers_that_share_an_iterator_get_each_batch_once(source, workers):
 
     async def main():
         async def share():
-            return [await asyncio.sleep(0, n) async for n in shared]
+            mine = await anext(shared)
+            await both_began.wait()
+            return [mine] + [await asyncio.sleep(0, n) async for n in shared]
 
-        shared = aiter(DeviceLoader(source, workers=workers))
+        shared, both_began = aiter(DeviceLoader(source, workers=workers)), asyncio.Barrier(2)
         return await asyncio.gather(share(), share())
 
     first, second = asyncio.run(main())
