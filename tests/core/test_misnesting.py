@@ -121,6 +121,21 @@ def test_foreign_exit_leaves_an_exit_stacks_entry(virtual):
         assert virtual.both() == (1, 1)
 
 
+def test_consumer_closes_a_decorated_generators_scope_between_steps(gpus):
+    @ds.device(gpus[1])
+    def generator():
+        exits.enter_context(ds.device(gpus[2], "new"))
+        while True:
+            yield gpus.both(), any(gpus.streams())
+
+    exits, steps = contextlib.ExitStack(), generator()
+    assert next(steps)[0] == (gpus[2], gpus[2])
+    with pytest.warns(ds.ScopeWarning):
+        contextvars.Context().run(exits.close)
+    assert gpus.both() == (-1, 0)
+    assert next(steps) == ((gpus[1], gpus[1]), False)
+
+
 def test_none_mends_a_plain_thread_and_pushes_nothing(gpus):
     def work():
         with ds.device(None) as found:

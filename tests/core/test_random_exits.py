@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import random
 
@@ -11,7 +12,8 @@ import devicestack as ds
 from support import in_thread, runner
 
 BLOCKS = ["with", "exit stack", "call", "none", "bound"]
-ACTIONS = [*BLOCKS, "await", "leak", "leak", "close", "close", "use", "default", "start", "resume"]
+ACTIONS = [*BLOCKS, "await", "leak", "leak", "close", "close", "use", "default", "write", "write"]
+ACTIONS += ["start", "resume", "resume", "collect"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,7 +25,7 @@ class Entry:
 class Program:
     def __init__(self, gpus, seed):
         self.gpus, self.random = gpus, random.Random(seed)
-        self.open, self.leaks, self.generators = [], [], []
+        self.open, self.leaks, self.generators, self.written = [], [], [], []
         self.decorated = {id: ds.device(id)(lambda steps: list(steps)) for id in range(-1, 4)}
         self.used = self.default = None
         self.in_order = True
@@ -40,6 +42,9 @@ class Program:
         if self.in_order:  # a stream that closes under a newer scope lasts as long as that does
             own = dict(each.stream for each in self.open if each.stream)
             assert self.gpus.streams() == tuple(own.get(id, 0) for id in range(4))
+        while self.written and max(ids, default=-1) < 0:
+            array, expected = self.written.pop()
+            assert set(ds.to_cpu(array).tolist()) == expected
 
     def scope(self):
         id = self.random.randrange(-1, 4)
@@ -94,9 +99,14 @@ class Program:
                 self.default = entry.id
                 self.dropped_a_gpu |= entry.id < 0
             elif action == "start":
-                self.generators.append(ds.device(entry.id)(self.generator)(Entry(entry.id)))
+                self.start(entry.id)
             elif action == "resume" and self.generators:
-                next(self.random.choice(self.generators))
+                next(self.random.choice(self.generators)[0])
+            elif action == "collect" and self.generators:
+                for each in self.random.sample(self.generators.pop(), 2):
+                    contextvars.Context().run(each.close)
+            elif action == "write":
+                self.written.append(self.gpus.late_write())
             self.check()
 
     def apart(self, depth):
@@ -118,6 +128,7 @@ class Program:
     def leak(self, scope, entry):
         def leaky():
             with scope:
+                self.written.append(self.gpus.late_write())
                 yield
 
         next(running := leaky())
@@ -128,6 +139,10 @@ class Program:
         running, entry = self.leaks.pop(self.random.randrange(len(self.leaks)))
         running.close() if self.random.random() < 0.5 else next(running, None)
         self.closed(entry)
+
+    def start(self, id):
+        body = self.generator(Entry(id))
+        self.generators.append((ds.device(id)(lambda: body)(), body))
 
     def generator(self, base):
         """Its scopes are in force only while it runs."""
@@ -148,8 +163,9 @@ class Program:
         while self.leaks:
             self.close_a_leak()
             self.check()
-        for each in self.generators:
-            each.close()
+        for pair in self.generators:
+            for each in pair:
+                each.close()
         self.check()
         assert self.gpus.streams() == (0, 0, 0, 0)
 

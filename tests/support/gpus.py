@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import itertools
 import os
 import shutil
 import sys
@@ -10,6 +11,8 @@ import sys
 import devicestack as ds
 import support
 from devicestack import _backends
+
+_numbers = itertools.count(1)
 
 
 def skip_or_fail(reason, name):
@@ -120,6 +123,14 @@ class Gpus:
         if self.kind == "real":
             with stream or self.module.cuda.get_current_stream():
                 spin(self.module)
+
+    def late_write(self):
+        """An array that the current stream has yet to fill, and what it will then hold."""
+        value = next(_numbers) % 100 + 1
+        array = self.module.empty(4096, "u1")
+        self.stall()
+        array.data.memset_async(value, array.nbytes)
+        return array, {value}
 
     def set_raw(self, gpu):
         if self.kind == "virtual":

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextvars
-import itertools
 import pickle
 import threading
 
@@ -13,21 +12,10 @@ import pytest
 import devicestack as ds
 from support import ROOT, WAIT, in_thread, need, python
 
-numbers = itertools.count(1)
-
 
 @pytest.fixture
 def cupy(cupy_gpus):
     return cupy_gpus.module
-
-
-def late_write(gpus):
-    """An array that the current stream has yet to fill, and what it will then hold."""
-    value = next(numbers) % 100 + 1
-    array = gpus.module.empty(4096, "u1")
-    gpus.stall()
-    array.data.memset_async(value, array.nbytes)
-    return array, {value}
 
 
 def values(array):
@@ -157,10 +145,31 @@ def test_new_stream_is_ordered_both_ways_and_the_host_never_waits(cupy_gpus, cup
     }[how]
     with ds.device(0), cupy.cuda.Stream(non_blocking=True) as enclosing:
         for _ in range(2):
-            source, expected = late_write(cupy_gpus)
+            source, expected = cupy_gpus.late_write()
             step()
             assert not enclosing.done
             assert values(made[-1]) == expected
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+@pytest.mark.parametrize("newer", ["cpu", 0])
+def test_new_stream_that_closes_out_of_order_is_still_ordered(cupy_gpus, cupy, newer, decorated):
+    def leaky():
+        with ds.device(0, stream="new"):
+            yield cupy_gpus.late_write()
+
+    def generator():
+        written = next(leaked := leaky())
+        with ds.device(newer):
+            with pytest.warns(ds.ScopeWarning):
+                leaked.close()
+            if decorated:
+                yield written
+        yield written
+
+    with ds.device(0), cupy.cuda.Stream(non_blocking=True):
+        array, expected = next((ds.device(0)(generator) if decorated else generator)())
+        assert values(array) == expected
 
 
 @pytest.mark.parametrize("id", [-1, 1])
@@ -251,9 +260,9 @@ WAYS = [
 
 
 def hand_over_and_back(gpus, way):
-    array, expected = late_write(gpus)
+    array, expected = gpus.late_write()
     assert way(lambda: values(array)) == expected
-    array, expected = way(lambda: late_write(gpus))
+    array, expected = way(gpus.late_write)
     assert values(array) == expected
 
 
@@ -269,16 +278,16 @@ def test_job_is_in_order_with_its_submitter(cupy_gpus, cupy, way, how):
 
 def test_job_follows_the_submitters_stream_on_another_gpu(simulated):
     with ds.device(2), simulated.module.cuda.Stream(non_blocking=True):
-        array, expected = late_write(simulated)
+        array, expected = simulated.late_write()
         with ds.device(1):
             assert own_pool(lambda: values(array)) == expected
 
 
 def test_map_devices_finishes_its_work_on_the_callers_gpu_too(cupy_gpus):
-    write = ds.device(cupy_gpus[1])(late_write)
+    write = ds.device(cupy_gpus[1])(cupy_gpus.late_write)
     with ds.device(cupy_gpus[1], stream="new"):
         for device in ("cpu", cupy_gpus[2]):
-            ((array, expected),) = ds.map_devices(write, [device], [cupy_gpus])
+            ((array, expected),) = ds.map_devices(write, [device])
             assert values(array) == expected
 
 
@@ -298,13 +307,13 @@ def test_jobs_are_in_order_when_each_thread_has_its_own_default_stream():
 
 def test_result_of_a_pool_with_devices_is_safe_on_any_stream(cupy_gpus, cupy):
     with ds.ThreadPoolExecutor(devices=[cupy_gpus[1]]) as pool:
-        array, expected = pool.submit(late_write, cupy_gpus).result()
+        array, expected = pool.submit(cupy_gpus.late_write).result()
     with ds.device(cupy_gpus[1]), cupy.cuda.Stream(non_blocking=True):
         assert values(array) == expected
 
 
 def test_transfers_use_the_scopes_stream_in_a_thread_that_nothing_has_bound(cupy_gpus):
     with ds.device(cupy_gpus[1], stream="new"):
-        array, expected = late_write(cupy_gpus)
+        array, expected = cupy_gpus.late_write()
         assert in_thread(contextvars.copy_context().run, values, array) == expected
         assert ds.to_cpu(ds.to_gpu(numpy.arange(3))).tolist() == [0, 1, 2]
