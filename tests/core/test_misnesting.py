@@ -131,7 +131,7 @@ def test_consumer_closes_a_decorated_generators_scope_between_steps(gpus):
     exits, steps = contextlib.ExitStack(), generator()
     assert next(steps)[0] == (gpus[2], gpus[2])
     with pytest.warns(ds.ScopeWarning):
-        contextvars.Context().run(exits.close)
+        contextvars.copy_context().run(exits.close)
     assert gpus.both() == (-1, 0)
     assert next(steps) == ((gpus[1], gpus[1]), False)
 

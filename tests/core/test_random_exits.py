@@ -104,7 +104,7 @@ class Program:
                 next(self.random.choice(self.generators)[0])
             elif action == "collect" and self.generators:
                 for each in self.random.sample(self.generators.pop(), 2):
-                    contextvars.Context().run(each.close)
+                    contextvars.copy_context().run(each.close)
             elif action == "write":
                 self.written.append(self.gpus.late_write())
             self.check()
