@@ -178,6 +178,7 @@ def test_cuda_follows_the_newest_open_scope(simulated, where):
             await asyncio.sleep(0)
 
     run = list if where == "thread" else lambda steps: runner(where)(in_task(steps))
+    entries = [ds.gpu(id)._entries.copy() for id in range(4)]
     for seed in range(300):
         try:
             in_thread(run, Program(simulated, seed).whole())
@@ -185,3 +186,4 @@ def test_cuda_follows_the_newest_open_scope(simulated, where):
             error.add_note(f"seed {seed}")
             raise
         ds.set_default_device(None)
+    assert [ds.gpu(id)._entries for id in range(4)] == entries
