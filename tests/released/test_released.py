@@ -7,15 +7,24 @@ import pickle
 import pickletools
 from pathlib import Path
 
-import numpy
 import pytest
 
 import devicestack as ds
+from support import released
 
-RELEASE = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
+FILES = sorted(Path(__file__).parent.glob("*.json"))
+RELEASES = {path.stem: json.loads(path.read_text()) for path in FILES}
 
 
-@pytest.mark.parametrize(("name", "old"), RELEASE["signatures"].items())
+def samples(section):
+    """Every release's, each as its key and its value."""
+    for version, release in RELEASES.items():
+        found = release.get(section, {})
+        for key, value in found.items() if isinstance(found, dict) else enumerate(found):
+            yield pytest.param(key, value, id=f"{version} {key}")
+
+
+@pytest.mark.parametrize(("name", "old"), list(samples("signatures")))
 def test_names_and_signatures(name, old):
     found = functools.reduce(getattr, name.split("."), ds)
     if old is None:
@@ -42,9 +51,9 @@ def behaviour(value):
     return repr(value) if repr(value).startswith("<xp") else getattr(value, "__qualname__", value)
 
 
-@pytest.mark.parametrize(("source", "stored"), RELEASE["pickles"].items(), ids=RELEASE["pickles"])
+@pytest.mark.parametrize(("source", "stored"), list(samples("pickles")))
 def test_pickles(virtual, source, stored):
-    value = eval(source, {name: getattr(ds, name) for name in ds.__all__})
+    value = released.value_of(source)
     assert behaviour(pickle.loads(stored.encode("latin1"))) == behaviour(value)
     today = pickle.dumps(value, 0)
     assert behaviour(pickle.loads(today)) == behaviour(value)
@@ -52,21 +61,23 @@ def test_pickles(virtual, source, stored):
     assert not [name for name in modules if name.startswith("devicestack.")]
 
 
-class Stream:
-    def __iter__(self):
-        return iter(range(23))
+@pytest.mark.parametrize(("number", "case"), list(samples("orders")))
+def test_seeded_order(number, case):
+    assert released.epochs(case["source"], case["options"]) == case["epochs"]
 
 
-@pytest.mark.parametrize("case", RELEASE["orders"])
-def test_seeded_order(case):
-    source = {"range": range(23), "array": numpy.arange(23), "iterable": Stream()}[case["source"]]
-    loader = ds.DeviceLoader(source, batch_size=4, shuffle=True, **case["options"])
-    assert [[batch.tolist() for batch in loader] for _ in range(2)] == case["epochs"]
+@pytest.mark.parametrize("version", RELEASES)
+def test_seeded_draws(version):
+    assert released.draws() == RELEASES[version]["draws"]
 
 
-def test_seeded_draws():
-    def draw(_):
-        return int(ds.sample_rng().integers(10**9))
+@pytest.mark.parametrize(("arguments", "form"), list(samples("batches")))
+def test_types_of_batches(virtual, arguments, form):
+    assert released.form_of_batch(arguments) == form
 
-    loader = ds.DeviceLoader(range(3), transform=draw, seed=5)
-    assert [list(loader), list(loader)] == RELEASE["draws"]
+
+@pytest.mark.parametrize(("number", "case"), list(samples("states")))
+def test_state_saved_in_mid_epoch(number, case):
+    loader = ds.DeviceLoader(released.source_of(case["source"]), **case["options"])
+    loader.load_state_dict(case["state"])
+    assert [released.listed(loader), released.listed(loader)] == [case["rest"], case["next epoch"]]
