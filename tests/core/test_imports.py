@@ -19,7 +19,7 @@ LAYERS = [
     *([f"_core.{name}"] for name in ("stack", "thread", "streams", "carry", "loops")),
     ["_core"],
     ["_hardware"],
-    ["_arrays", "_threads"],
+    ["_arrays", "_threads", "_libraries"],
     ["_loader", "_parallel"],
     ["_edges", "testing", "dask", "__main__", "__init__"],
 ]

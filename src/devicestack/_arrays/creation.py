@@ -12,7 +12,8 @@ from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of
 from .._core.thread import on_gpu
 from .._data.location import order_of
-from . import move
+from .kind import native
+from .kinds import is_gpu_array, is_host_array
 from .transfer import to_device
 
 
@@ -31,11 +32,11 @@ def run(device: Device, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _like(target: Device | None, path: str, model: Any, args: Any, kwargs: Any) -> Any:
     source = device_of(model)
     target = target or source or current()
-    ours = move.is_gpu_array(model) or move.is_host_array(model)
+    ours = is_gpu_array(model) or is_host_array(model)
     if source != target or not ours:
         # The libraries want a model on their own device. Its contents do not matter.
         model = model if ours else import_numpy().asarray(model)
-        dtype = kwargs.get("dtype") or move.native(model.dtype)
+        dtype = kwargs.get("dtype") or native(model.dtype)
         model = run(target, "empty", (model.shape, dtype, order_of(model)), {})
     return run(target, path, (model, *args), kwargs)
 
@@ -52,7 +53,7 @@ def _convert(target: Device | None, path: str, data: Any, args: Any, kwargs: Any
             )
         if source is DummyDevice:
             data = import_numpy().asarray(data, args[0] if args else kwargs.get("dtype"))
-        if source is DummyDevice or move.is_gpu_array(data):  # CuPy reads other GPU arrays itself
+        if source is DummyDevice or is_gpu_array(data):  # CuPy reads other GPU arrays itself
             data = to_device(data, target)
             kwargs.pop("copy", None)
             path = "asarray" if path == "array" and len(args) < 2 and not kwargs else path
@@ -67,7 +68,7 @@ def _holds_gpu_array(data: Any) -> bool:
 
 def _from_dlpack(target: Device | None, path: str, data: Any, args: Any, kwargs: Any) -> Any:
     source, target = device_of(data), target or current()
-    if not move.is_gpu_array(data):
+    if not is_gpu_array(data):
         data = run(source or DummyDevice, path, (data, *args), {})
     if source == target:
         return to_device(data, target, copy=bool(kwargs.get("copy")))

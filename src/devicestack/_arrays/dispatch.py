@@ -14,10 +14,12 @@ from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of, get_device_from_array
 from .._core.thread import on_gpu
 from .._data import tree as trees
+from .._data.holders import is_holder
 from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
 from . import move
-from .transfer import to_device
+from .kinds import is_gpu_array
+from .transfer import to_device, with_own_copies
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,7 +54,7 @@ def check_same_device(*trees: object, **named: object) -> Device:
     Parameters
     ----------
     *trees, **named
-        Arrays, or trees of them. Scalars go with any device.
+        Arrays of any library, modules, or trees of them. Scalars go with any device.
 
     Returns
     -------
@@ -76,7 +78,7 @@ def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device 
     numbered = ((f"argument {position}", tree) for position, tree in enumerate(args))
     found: list[tuple[Device, str, trees.Shape, int, Any]] = []
     for name, tree in (*numbered, *kwargs.items()):
-        leaves, shape = trees.flatten(tree)
+        leaves, shape = trees.look_inside(tree)
         for position, leaf in enumerate(leaves):
             if (device := device_of(leaf)) is not None and not is_numpy_scalar(leaf):
                 found.append((device, name, shape, position, leaf))
@@ -126,16 +128,19 @@ def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         device = _shared_device(args, kwargs) or current()
-        inputs = trees.flatten((args, kwargs), move.moves_itself)[0]
-        host_args, host_kwargs = moved = to_device((args, kwargs), DummyDevice)
-        pairs = zip(inputs, trees.flatten(moved, move.moves_itself)[0], strict=False)
-        copies = {id(c): (x, c, c.tobytes()) for x, c in pairs if move.is_gpu_array(x)}
+        inputs, shape = trees.flatten((args, kwargs), move.moves_whole)
+        given = args, kwargs
+        if device is not DummyDevice and any(map(is_holder, inputs)):
+            given = trees.rebuild(shape, with_own_copies(inputs, is_holder))  # `.to` works in place
+        host_args, host_kwargs = moved = to_device(given, DummyDevice)
+        pairs = zip(inputs, trees.flatten(moved, move.moves_whole)[0], strict=False)
+        copies = {id(c): (x, c, c.tobytes()) for x, c in pairs if is_gpu_array(x)}
         with DummyDevice:
             result = function(*host_args, **host_kwargs)
         for original, copy, before in copies.values():
             if copy.tobytes() != before:
                 _overwrite(original, copy, device)
-        leaves, shape = trees.flatten([result], move.moves_itself)
+        leaves, shape = trees.flatten([result], move.moves_whole)
         if any(id(leaf) in copies for leaf in leaves):  # as NumPy returns `out` itself
             own = [copies[id(leaf)][0] if id(leaf) in copies else leaf for leaf in leaves]
             result = trees.rebuild(shape, own)[0]

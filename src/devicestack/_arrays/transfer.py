@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from numbers import Number
 from typing import Any, TypeVar, overload
 
@@ -15,10 +16,11 @@ from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of
 from .._core.thread import on_gpu
 from .._data import tree as trees
+from .._data.holders import is_holder, reachable
 from .._data.location import host_types
 from .._errors import InvalidDeviceError, quote, type_name
 from .._typing import Array, DeviceLike
-from .move import move, moves_itself, must_move
+from .move import move, moves_whole, must_move, way_back
 
 T = TypeVar("T")
 
@@ -37,7 +39,8 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
     Parameters
     ----------
     tree
-        An array, a tree of them, or an object with a `__to_device__(device)` method.
+        An array, a PyTorch module, an object with a `__to_device__(device)` method, or a tree of
+        them. A tensor stays a tensor, and a JAX array a JAX array.
     device : DeviceLike, optional
         By default, `get_device()`.
     copy : bool
@@ -46,7 +49,8 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
     Returns
     -------
     tree
-        Of the same types. The original is not touched.
+        Of the same types. The original is not touched, but for objects that a method of their own
+        moves in place, as a module's `.to` does. With `copy`, a module is copied first.
 
     Raises
     ------
@@ -61,9 +65,11 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
     {'x': array([0, 1]), 'name': 'a'}
     """
     target = existing(as_device(device))
-    leaves, shape = trees.flatten(tree, moves_itself)
+    leaves, shape = trees.flatten(tree, moves_whole)
     if shape is None:
         check_movable(tree)
+    if copy:
+        leaves = with_own_copies(leaves, is_holder)
     moving = {
         id(leaf): leaf
         for at, leaf in enumerate(leaves)
@@ -74,10 +80,26 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
         _release()
         return tree
     moved: dict[int, Any] = {}
-    with dropping_on_failure(moved, [target]):
-        moved.update((key, move(leaf, target)) for key, leaf in moving.items())
+    with contextlib.ExitStack() as undo, dropping_on_failure(moved, [target]):
+        for key, leaf in moving.items():
+            if is_holder(leaf):
+                undo.callback(way_back(leaf))
+            moved[key] = move(leaf, target)
         _release()
-        return trees.rebuild(shape, [moved.get(id(leaf), leaf) for leaf in leaves])
+        result = trees.rebuild(shape, [moved.get(id(leaf), leaf) for leaf in leaves])
+        undo.pop_all()
+        return result
+
+
+def with_own_copies(leaves: list[Any], wanted: Callable[[Any], bool]) -> list[Any]:
+    """The leaves, with deep copies of the `wanted` ones. What those share, their copies share."""
+    memo: dict[int, Any] = {}
+    for holder in filter(is_holder, leaves):
+        for _, value in reachable(holder):
+            # PyTorch refuses to deep-copy a tensor that has a history, but clones it.
+            if getattr(type(value), "grad_fn", None) is not None and value.grad_fn is not None:
+                memo.setdefault(id(value), value.clone())
+    return [deepcopy(leaf, memo) if wanted(leaf) else leaf for leaf in leaves]
 
 
 @overload
@@ -138,7 +160,7 @@ def to_cpu(tree: Any, *, copy: bool = False) -> Any:
 
 def check_movable(value: object) -> None:
     """For a value that is a whole tree by itself."""
-    if not (value is None or isinstance(value, Number) or moves_itself(value) or device_of(value)):
+    if not (value is None or isinstance(value, Number) or moves_whole(value) or device_of(value)):
         raise TypeError(
             f"Cannot move {type_name(value)} {quote(value)}: it is no array, tree or number."
             " Give its class a __to_device__(device) method that returns it moved."

@@ -27,6 +27,11 @@ def is_numpy_scalar(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "generic", ()))
 
 
+def is_sparse(value: object) -> bool:
+    """Whether it is a sparse matrix of SciPy's, CuPy's, or a library that follows them."""
+    return hasattr(type(value), "tocsr")
+
+
 def order_of(array: Any) -> str:
     """The memory order that a copy of a NumPy or CuPy array keeps."""
     return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
@@ -51,9 +56,13 @@ def locate(value: Any) -> int | None:
         return int(value.device.id)
     if is_numpy_scalar(value):
         return HOST
-    library = str(cls.__module__)
-    if library.startswith("cupyx.scipy.sparse"):
-        return locate(value.data)
+    if is_sparse(value):
+        return _of_contents(getattr(value, "data", None))
+    if hasattr(cls, "__dask_graph__") and hasattr(cls, "numblocks"):
+        return _of_contents(value._meta)  # an empty array of the same kind as the chunks
+    if hasattr(cls, "dims") and hasattr(cls, "as_numpy") and hasattr(cls, "data"):
+        # This is xarray's, whose `data` would read a file or run a computation.
+        return _of_contents(getattr(value, "variable", value)._data)
     if (place := _by_attribute(value)) is not None:
         return place
     if hasattr(cls, "__dlpack_device__"):
@@ -61,14 +70,19 @@ def locate(value: Any) -> int | None:
     if hasattr(cls, "__cuda_array_interface__"):
         raise _unknown(value)
     on_host = hasattr(cls, "__array__") or hasattr(cls, "__array_interface__")
-    return HOST if on_host or library.startswith("scipy.sparse") else None
+    return HOST if on_host else None
+
+
+def _of_contents(data: object) -> int:
+    place = locate(data)
+    return HOST if place is None else place
 
 
 def _by_attribute(value: Any) -> int | None:
     device = getattr(value, "device", None)
     if device is None:
         return None
-    shaped = hasattr(value, "shape") or hasattr(value, "dtype")
+    shaped = hasattr(value, "dtype") or hasattr(value, "shape")
     if isinstance(device, str):
         return _place(value, _read_name(device)) if shaped else None
     if not shaped and type(device).__module__ == "devicestack":

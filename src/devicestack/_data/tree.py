@@ -1,6 +1,6 @@
 """The tree walker: tuples, named tuples, lists, mappings and records, nested in any way.
 
-A record is a dataclass, an attrs class or a namespace.
+A record is a dataclass, an attrs class or a namespace. Other libraries' containers are in `nodes`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ import sys
 from _collections_abc import Mapping  # `collections.abc` would import all of `collections`
 
 from .._errors import type_name
-from .location import array_types
+from . import holders, nodes
+from .location import array_types, is_sparse
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 100
 SimpleNamespace = type(sys.implementation)
-_SEQUENCE, _MAPPING, _RECORD = "sequence", "mapping", "record"
+_SEQUENCE, _MAPPING, _RECORD, _FOREIGN = "sequence", "mapping", "record", "foreign"
 _KINDS: dict[type, str | None] = {
     **dict.fromkeys((int, float, bool, str, bytes, type(None))),
     list: _SEQUENCE,
@@ -40,6 +41,8 @@ class Branch:
 
     def step(self, key: Any) -> str:
         """How Python code reaches the child under `key`."""
+        if self.kind == _FOREIGN:
+            return str(key)
         if self.kind == _RECORD:
             return f".{key}"
         if self.kind == _SEQUENCE and hasattr(self.node, "_fields"):
@@ -68,7 +71,7 @@ def kind_of(node: object) -> str | None:
     if cls in array_types:
         return None
     if isinstance(node, Mapping):
-        return None if cls.__module__.startswith("scipy.sparse") else _MAPPING  # DOK is a dict
+        return None if is_sparse(node) else _MAPPING  # DOK is a dict
     if isinstance(node, (list, tuple)):
         return _SEQUENCE
     if hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__"):
@@ -76,13 +79,30 @@ def kind_of(node: object) -> str | None:
     argparse = sys.modules.get("argparse")
     if isinstance(node, SimpleNamespace) or (argparse and isinstance(node, argparse.Namespace)):
         return None if {"shape", "device"} <= vars(node).keys() else _RECORD  # it poses as an array
-    return None
+    return _FOREIGN if nodes.is_node(node) else None
+
+
+def is_foreign(node: object) -> bool:
+    """Whether it is a pydantic model, or a container that only JAX knows how to open."""
+    return kind_of(node) == _FOREIGN
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Shape]:
     """The leaves in order, and the shape that puts them back. `is_leaf` stops at a container."""
     leaves: list[Any] = []
     return leaves, _visit(tree, is_leaf, leaves, 0)
+
+
+def look_inside(tree: Any) -> tuple[list[Any], Shape]:
+    """`flatten`, with a holder's tensors in place of the holder. Its shape is only for paths."""
+    leaves, shape = flatten(tree, holders.is_holder)
+    if array_types.issuperset(map(type, leaves)) or not any(map(holders.is_holder, leaves)):
+        return leaves, shape
+    found: dict[str, Any] = {}
+    for path, leaf in zip(paths(shape), leaves, strict=True):
+        inside = holders.tensors_of(leaf) if holders.is_holder(leaf) else [("", leaf)]
+        found.update((path + step, value) for step, value in inside)
+    return list(found.values()), Branch(tree, _FOREIGN, list(found), [None] * len(found))
 
 
 def _visit(node: Any, is_leaf: Callable[[Any], bool] | None, out: list[Any], depth: int) -> Shape:
@@ -96,7 +116,8 @@ def _visit(node: Any, is_leaf: Callable[[Any], bool] | None, out: list[Any], dep
             f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
         )
     keys = _keys(node, kind)
-    values = [getattr(node, key) for key in keys] if kind == _RECORD else [node[k] for k in keys]
+    store = nodes.children(node) if kind == _FOREIGN else node
+    values = [getattr(node, key) for key in keys] if kind == _RECORD else [store[k] for k in keys]
     return Branch(node, kind, keys, [_visit(value, is_leaf, out, depth + 1) for value in values])
 
 
@@ -105,6 +126,8 @@ def _keys(node: Any, kind: str) -> Sequence[Any]:
         return range(len(node))
     if kind == _MAPPING:
         return list(node)
+    if kind == _FOREIGN:
+        return list(nodes.children(node))
     if hasattr(type(node), "__dataclass_fields__"):
         import dataclasses
 
@@ -143,6 +166,8 @@ def columns(shape: Shape, trees: Sequence[Any], path: str = "") -> list[Sequence
             len(tree) != len(keys) if kind == _SEQUENCE else set(_keys(tree, kind)) != expected
         ):
             raise ShapeMismatchError(path, position, shape.node, tree)
+    if kind == _FOREIGN:
+        trees = [nodes.children(tree) for tree in trees]
     found: list[Sequence[Any]] = []
     for key, child in zip(keys, shape.children, strict=True):
         column = [getattr(t, key) for t in trees] if kind == _RECORD else [t[key] for t in trees]
@@ -174,6 +199,8 @@ def _build(branch: Branch, leaves: Iterator[Any]) -> Any:
     if cls is dict:
         return dict(zip(branch.keys, values, strict=True))
     try:
+        if branch.kind == _FOREIGN:
+            return nodes.rebuild(node, dict(zip(branch.keys, values, strict=True)))
         if branch.kind == _MAPPING:
             return _like_mapping(node, dict(zip(branch.keys, values, strict=True)))
         if isinstance(node, tuple):
@@ -210,6 +237,8 @@ def _like_tuple(node: Any, values: list[Any]) -> Any:
 
 
 def _like_mapping(node: Any, items: dict[Any, Any]) -> Any:
+    if nodes.is_dataset(node):
+        return nodes.rebuild_dataset(node, items)
     if isinstance(node, dict):
         try:
             new = _copy(node)

@@ -67,6 +67,10 @@ def read(spelling: object) -> Fields:
     return fields
 
 
+# The host devices of JAX that play virtual GPUs, and the number of each.
+stand_ins: dict[object, int] = {}
+
+
 def read_object(value: Any) -> Fields | None:
     """The fields of a device object of ours, CuPy's, PyTorch's or JAX's; None for other things."""
     if isinstance(value, type):
@@ -80,6 +84,8 @@ def read_object(value: Any) -> Fields | None:
     if as_integer(getattr(value, "id", None)) is None:
         return None
     if isinstance(getattr(value, "platform", None), str):
+        if stand_ins and value in stand_ins:
+            return _numbered(stand_ins[value])
         # JAX's `id` counts the devices of every process; CUDA's ordinal is the local one.
         index = getattr(value, "local_hardware_id", value.id)
         if index is None and device_type(value.platform) == "GPU":

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any, TypeVar, overload
 
 from .._arrays import creation
-from .._arrays.move import is_host_array, move, moves_itself, must_move, native
-from .._arrays.transfer import dropping_on_failure, to_device
+from .._arrays.kind import Kind, native
+from .._arrays.kinds import FOREIGN, GPU, HOST, MASKED, kind_of
+from .._arrays.move import move, moves_itself, moves_whole, must_move
+from .._arrays.rows import cut, shape_of, shares
+from .._arrays.rows import split_points as split_points
+from .._arrays.transfer import dropping_on_failure, to_device, with_own_copies
 from .._checks import as_integer, import_numpy
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of
 from .._data import tree as trees
+from .._data.holders import is_holder
 from .._data.location import is_numpy_scalar
 from .._errors import quote, type_name
 from .._hardware.lists import device_list
@@ -25,12 +29,7 @@ from .._typing import Array, DeviceLike, DevicesLike
 
 T = TypeVar("T")
 
-
-def split_points(size: int, parts: int) -> list[slice]:
-    """As `numpy.array_split` cuts: the first parts are the longer ones."""
-    each, extra = divmod(size, parts)
-    ends = [part * each + min(part, extra) for part in range(parts + 1)]
-    return [slice(ends[part], ends[part + 1]) for part in range(parts)]
+_LARGEST_EXACT = 2**53  # a float64 holds every integer up to this
 
 
 def split_and_load(
@@ -66,10 +65,16 @@ def split_and_load(
     targets = device_list(devices)
     _check_axis(axis)
     if isinstance(array, list) or (type(array) is tuple and _only_numbers(array, tuple)):
-        array = import_numpy().asarray(array)
-    leaves, shape = trees.flatten(array, _is_rows)
-    leaves = [import_numpy().asarray(x) if _only_numbers(x, list) else x for x in leaves]
+        array = _as_array(array)
+    leaves, shape = trees.flatten(array, _is_whole)
+    leaves = [_as_array(x) if _only_numbers(x, list) else x for x in leaves]
     path = functools.partial(trees.path_of, shape, prefix="array")
+    for at, leaf in enumerate(leaves):
+        if _hides_rows(leaf):
+            raise TypeError(
+                f"Cannot cut {path(at)}: a {type_name(leaf)} does not show its rows."
+                " Pass its arrays, or give each device the whole of it with replicate()."
+            )
     sizes = {_length(x, axis, path, at): at for at, x in enumerate(leaves) if _has_rows(x)}
     if not sizes or any(map(moves_itself, leaves)):
         raise TypeError(
@@ -86,10 +91,31 @@ def split_and_load(
         )
     parts: list[Any] = []
     with dropping_on_failure(parts, targets):
-        for target, cut in zip(targets, split_points(size, len(targets)), strict=True):
-            slices = [_cut(x, axis, cut) if _has_rows(x) else x for x in leaves]
-            parts.append(to_device(trees.rebuild(shape, slices), target))
+        for target, share in zip(targets, shares(leaves, size, len(targets), axis), strict=True):
+            parts.append(to_device(trees.rebuild(shape, share), target))
     return parts
+
+
+def _as_array(items: Any) -> Any:
+    """A list as one array, in the library of its items, and with no value rounded."""
+    kinds = set(map(kind_of, items))
+    kind = kinds.pop() if len(kinds) == 1 else None
+    if kind and kind.library not in (None, HOST.library) and len({x.dtype for x in items}) == 1:
+        return kind.stack(items)
+    numpy = import_numpy()
+    array = numpy.asarray(items)
+    if array.dtype.kind not in "fc" or not (abs(array) >= _LARGEST_EXACT).any():
+        return array
+    values = numpy.array(items, object).ravel().tolist()
+    if all(isinstance(value, Integral) and int(value) >= 0 for value in values):
+        return numpy.array([int(value) for value in values], "uint64").reshape(array.shape)
+    for value, stored in zip(values, array.ravel().tolist(), strict=True):
+        if isinstance(value, Integral) and int(value) != stored:
+            raise ValueError(
+                f"No dtype holds every number of this list: {value} would be rounded to {stored}."
+                " Make it an array yourself, with the dtype that you want."
+            )
+    return array
 
 
 @overload
@@ -102,8 +128,8 @@ def replicate(tree: Any, devices: DevicesLike) -> list[Any]:
     Parameters
     ----------
     tree
-        As in `to_device`. An object that has `__to_device__` is deep-copied first, because that
-        method may move it in place.
+        As in `to_device`. A module, and any other object that moves itself, is deep-copied first,
+        because it may move in place.
     devices : list of DeviceLike, or str
 
     Returns
@@ -123,12 +149,11 @@ def replicate(tree: Any, devices: DevicesLike) -> list[Any]:
     False
     """
     targets = device_list(devices)
-    leaves, shape = trees.flatten(tree, moves_itself)
+    leaves, shape = trees.flatten(tree, moves_whole)
     replicas: list[Any] = []
     with dropping_on_failure(replicas, targets):
         for target in targets:
-            memo: dict[int, Any] = {}
-            own = [copy.deepcopy(x, memo) if moves_itself(x) else x for x in leaves]
+            own = with_own_copies(leaves, moves_itself)
             replicas.append(to_device(trees.rebuild(shape, own), target, copy=True))
     return replicas
 
@@ -141,8 +166,9 @@ def gather(parts: Iterable[Any], device: DeviceLike = None, axis: int = 0) -> An
     Parameters
     ----------
     parts : list
-        Arrays or trees, on any devices. Lists of text or numbers are joined too. Any other value
-        must be the same in every part.
+        Arrays or trees, on any devices. Arrays that have no axis, such as each device's sum, are
+        stacked. Lists of text or numbers are joined. Any other value must be the same in every
+        part.
     device : DeviceLike, optional
         By default, `get_device()`.
     axis : int
@@ -168,17 +194,39 @@ def gather(parts: Iterable[Any], device: DeviceLike = None, axis: int = 0) -> An
         raise TypeError(f"parts must be a list with one item for each device, not {quote(parts)}")
     if not (parts := list(parts)):
         raise ValueError("parts is empty. Pass at least one.")
-    shape = trees.flatten(parts[0], _is_rows)[1]
+    shape = trees.flatten(parts[0], _is_whole)[1]
     try:
         columns = trees.columns(shape, parts)
     except trees.ShapeMismatchError as found:
         raise _differs(found.path, found.position, found.expected, found.found) from None
+    work = []
     for path, column in zip(trees.paths(shape), columns, strict=True):
-        _check_column(column, path, axis, target)
+        stacked = _with_axis(column)
+        column, along = (column, axis) if stacked is None else (stacked, 0)
+        _check_column(column, path, along, target)
+        work.append((column, along))
     joined: list[Any] = []
     with dropping_on_failure(joined, [target]):
-        joined.extend(_join(column, axis, target) for column in columns)
+        joined.extend(_join(column, along, target) for column, along in work)
     return trees.rebuild(shape, joined)
+
+
+def _with_axis(column: Sequence[Any]) -> Sequence[Any] | None:
+    """Parts that have no axis, each with one of length 1. None for any other column."""
+    first = column[0]
+    if not all(_is_number(leaf) or shape_of(leaf) == () for leaf in column):
+        return None
+    numpy = import_numpy()
+    shared = len(column) > 1 and all(leaf is first for leaf in column)
+    if shared and _is_number(first) and not isinstance(first, numpy.bool_):
+        return None  # `split_and_load` gives one scalar to every part, and this is its inverse
+    arrays = [numpy.asarray(leaf) if _is_number(leaf) else leaf for leaf in column]
+    return [_kind(array).add_axis(array) for array in arrays]
+
+
+def _is_number(leaf: Any) -> bool:
+    """NumPy reduces an array to a scalar, where the other libraries give a 0-d array."""
+    return is_numpy_scalar(leaf) and not isinstance(leaf, (str, bytes))
 
 
 def _check_column(column: Sequence[Any], path: str, axis: int, target: Device) -> None:
@@ -187,11 +235,15 @@ def _check_column(column: Sequence[Any], path: str, axis: int, target: Device) -
         name = f"parts[{at}]{path}"
         if (_is_array(leaf), _is_rows(leaf)) != (_is_array(first), _is_rows(first)):
             raise _differs(path, at, f"a {type_name(first)}", f"a {type_name(leaf)}")
+        if _hides_rows(leaf):
+            raise TypeError(f"Cannot gather {name}: a {type_name(leaf)} does not show its rows.")
         if _is_array(leaf):
             must_move(leaf, target, name.__str__, copy=True)
+            if _kind(leaf).library != _kind(first).library:
+                raise _differs(path, at, f"a {type_name(first)}", f"a {type_name(leaf)}")
             _length(leaf, axis, lambda _, name=name: name, at)  # type: ignore[misc]
-            if _without(leaf.shape, axis) != _without(first.shape, axis):
-                raise _differs(path, at, f"shape {first.shape}", f"shape {leaf.shape}")
+            if _without(_shape(leaf), axis) != _without(_shape(first), axis):
+                raise _differs(path, at, f"shape {_shape(first)}", f"shape {_shape(leaf)}")
             if native(leaf.dtype) != native(first.dtype):
                 raise _differs(path, at, f"dtype {first.dtype}", f"dtype {leaf.dtype}")
         elif not _is_rows(leaf) and leaf is not first and leaf != first:
@@ -210,28 +262,51 @@ def _join(column: Sequence[Any], axis: int, target: Device) -> Any:
     if not _is_array(first):
         return list(itertools.chain(*column)) if _is_rows(first) else first
     axis %= first.ndim
-    if any(hasattr(each, "_mask") for each in column):
-        return import_numpy().ma.concatenate(to_device(list(column), target), axis)
-    if math.prod(first.shape[:axis]) > 1:  # a part's place in the result is not contiguous
-        if target is not DummyDevice and all(map(is_host_array, column)):
-            return move(import_numpy().concatenate(column, axis), target)
-        return creation.run(target, "concatenate", (to_device(list(column), target), axis), {})
+    kinds = set(map(kind_of, column))
+    if kinds <= {HOST, GPU} and math.prod(first.shape[:axis]) <= 1:
+        return _copy_into_place(column, axis, target)
+    if kinds == {HOST} and target is not DummyDevice:
+        return move(HOST.concatenate(column, axis), target)
+    arrived = to_device(list(column), target)
+    return (MASKED if MASKED in kinds else _kind(arrived[0])).concatenate(arrived, axis)
+
+
+def _copy_into_place(column: Sequence[Any], axis: int, target: Device) -> Any:
+    """Where each part's place in the result is contiguous, one copy takes it there."""
+    first = column[0]
     ends = [0, *itertools.accumulate(each.shape[axis] for each in column)]
     shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
     whole = creation.run(target, "empty", (shape, native(first.dtype)), {})
     for each, (start, end) in zip(column, itertools.pairwise(ends), strict=True):
         if each.size:
-            move(each, target, _cut(whole, axis, slice(start, end)))
+            move(each, target, cut(whole, slice(start, end), axis))
     return whole
 
 
+def _kind(array: Any) -> Kind:
+    return kind_of(array) or FOREIGN
+
+
 def _is_array(leaf: Any) -> bool:
-    return device_of(leaf) is not None and hasattr(leaf, "shape") and not is_numpy_scalar(leaf)
+    return kind_of(leaf) is not None and hasattr(leaf, "shape")
 
 
 def _is_rows(node: Any) -> bool:
     """Whether it is a list with one entry for each row, and not a container of arrays."""
-    return type(node) is list and not any(map(_is_array, trees.flatten(node)[0]))
+    return type(node) is list and not any(map(_is_array, trees.look_inside(node)[0]))
+
+
+def _hides_rows(node: Any) -> bool:
+    """Whether it holds arrays whose rows need not be its own: a module, or a sparse JAX array."""
+    if trees.kind_of(node) is None:
+        return is_holder(node)
+    if hasattr(type(node), "batch_sizes"):  # a PackedSequence interleaves its samples
+        return is_holder(node)
+    return trees.is_foreign(node) and hasattr(type(node), "todense")
+
+
+def _is_whole(node: Any) -> bool:
+    return _is_rows(node) or _hides_rows(node)
 
 
 def _has_rows(leaf: Any) -> bool:
@@ -246,7 +321,7 @@ def _only_numbers(node: Any, kind: type) -> bool:
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:
-    return (len(leaf),) if type(leaf) is list else tuple(leaf.shape)
+    return shape_of(leaf) or ()
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
@@ -259,11 +334,6 @@ def _length(leaf: Any, axis: int, path: Callable[[int], str], at: int) -> int:
         cure = "" if shape else " Give it one, with [None]."
         raise ValueError(f"axis={axis} is out of range for {path(at)}, of shape {shape}.{cure}")
     return shape[axis]
-
-
-def _cut(leaf: Any, axis: int, cut: slice) -> Any:
-    lead = (slice(None),) * (axis % len(_shape(leaf)))
-    return leaf[(*lead, cut)] if lead else leaf[cut]
 
 
 def _check_axis(axis: object) -> None:

@@ -20,7 +20,7 @@ from .likeness import LACKS
 if TYPE_CHECKING:
     from .devices import VirtualBackend, VirtualDevice
 
-DTYPES = "?bhilqBHILQefdFD"
+DTYPES = "?bhilqBHILQefdFDE"  # the last is the bfloat16 of ml_dtypes
 _HOST_ATTRIBUTES = frozenset(
     ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags")
 ) | frozenset(("item", "tolist", "tobytes", "tofile"))
@@ -212,7 +212,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in _CONVERTERS:
         return _convert(function, *args, **kwargs)
     inputs: list[ndarray] = []
-    name = getattr(function, "__name__", "this call")
+    name = _name_of(function)
     host_args = _unwrap(args, inputs, name)
     host_kwargs = {key: _unwrap(value, inputs, name) for key, value in kwargs.items()}
     if function in _QUESTIONS:
@@ -230,6 +230,13 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         )
     with numpy.errstate(all="ignore"):  # a GPU gives no floating-point warnings
         return _wrap(function(*host_args, **host_kwargs), inputs)
+
+
+def _name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", "this call")
+    if isinstance(ufunc := getattr(function, "__self__", None), numpy.ufunc):
+        return ufunc.__name__ if name == "__call__" else f"{ufunc.__name__}.{name}"
+    return name
 
 
 def _convert(function: Any, source: Any, /, *args: Any, **kwargs: Any) -> ndarray:

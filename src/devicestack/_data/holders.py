@@ -1,0 +1,93 @@
+"""Find the arrays that an object holds, without importing their library or running its code."""
+
+from __future__ import annotations
+
+import sys
+
+from .._errors import DeviceError
+from .location import locate
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes))
+_CODE = (type, type(sys), type(locate))  # classes, modules and functions
+# The search for strays only leads to a warning, so it gives up on a large object.
+_STRAY_SEARCH = 2000
+
+
+def is_holder(value: object) -> bool:
+    """Whether it is a PyTorch module, or holds tensors and has a `.to(device)` of its own."""
+    if not hasattr(type(value), "to") or (torch := sys.modules.get("torch")) is None:
+        return False
+    if isinstance(value, torch.Tensor) or not callable(type(value).to):  # type: ignore[attr-defined]
+        return False
+    return isinstance(value, torch.nn.Module) or any(True for _ in tensors_of(value))
+
+
+def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
+    """The tensors that a holder's `.to` is expected to move, each after its path in the holder."""
+    torch = sys.modules["torch"]
+    packed = torch.nn.utils.rnn.PackedSequence
+    for path, value in reachable(holder, (torch.Tensor, torch.nn.Module, packed)):
+        if isinstance(value, torch.Tensor):
+            yield path, value
+        elif isinstance(value, torch.nn.Module):
+            for name, tensor in (*value.named_parameters(), *value.named_buffers()):
+                yield f"{path}.{name}", tensor
+        elif isinstance(value, packed):  # its `batch_sizes` belong on the CPU
+            yield f"{path}.data", value.data
+
+
+def stray(leaf: object, target: int | None) -> str | None:
+    """The path in `leaf` of an array that is not on `target`. Any array counts if that is None."""
+    numpy_scalar = getattr(sys.modules.get("numpy"), "generic", ())
+    for (path, value), _ in zip(reachable(leaf), range(_STRAY_SEARCH), strict=False):
+        if _is_array(value) and not isinstance(value, numpy_scalar):
+            try:
+                if locate(value) not in (None, target):
+                    return path
+            except DeviceError:  # it is on a device that has no backend
+                return path
+    return None
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack_device__")
+
+
+def reachable(root: object, closed: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """`root` and all that its attributes and items lead to, nearest first, each after its path.
+
+    It does not look into arrays, code, or instances of `closed`.
+    """
+    found, seen = [("", root)], {id(root)}
+    for path, value in found:
+        yield path, value
+        if isinstance(value, (*closed, *_CODE)) or (_is_array(value) and value is not root):
+            continue
+        for step, child in _children(value):
+            if type(child) not in PLAIN and id(child) not in seen:
+                seen.add(id(child))
+                found.append((path + step, child))
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    deque = getattr(sys.modules.get("collections"), "deque", list)
+    if isinstance(value, dict):
+        items = list(dict.items(value))
+    elif isinstance(value, (list, tuple, set, frozenset, deque)):
+        items = list(enumerate(value))
+    else:
+        items = []
+    yield from ((f"[{key!r}]", item) for key, item in items if type(item) not in PLAIN)
+    # This is what pickling starts from: the instance's dictionary, or that and its slots.
+    try:
+        state = object.__getstate__(value)
+    except TypeError:
+        return
+    for attributes in state if isinstance(state, tuple) else (state,):
+        if isinstance(attributes, dict):
+            yield from ((f".{name}", item) for name, item in list(attributes.items()))

@@ -1,0 +1,119 @@
+"""PyTorch: its tensors, and its current device and stream."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _backends
+from .._arrays.kind import Kind, as_bits, native, working_on
+from .._arrays.kinds import is_host_array
+from .._backends.virtual.devices import virtual_libraries
+from .._core.device import Device, DummyDevice
+from .._core.thread import on_gpu
+
+torch: Any = importlib.import_module("torch")
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_NUMPY_HAS = frozenset(
+    getattr(torch, name, None)
+    for name in """bool float16 float32 float64 complex64 complex128
+        int8 int16 int32 int64 uint8 uint16 uint32 uint64""".split()
+)
+
+
+class _Tensors(Kind):
+    library = "PyTorch"
+
+    def claims(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def lacks(self, device: Device) -> str | None:
+        if device is DummyDevice or "torch" in virtual_libraries():
+            return None
+        if _backends.active.virtual:
+            cure = 'Pass libraries=["torch"] to virtual_gpus, or --virtual-libraries to pytest.'
+        elif device.id >= (count := torch.cuda.device_count()):
+            cure = f"Version {torch.__version__} finds {count} GPUs. Install a build for CUDA."
+        else:
+            return None
+        return f"PyTorch cannot use {_backends.label(device.id)}. {cure}"
+
+    def copy(self, array: Any, target: Device) -> Any:
+        with working_on(self.locate(array) if target is DummyDevice else target):
+            return array.to(str(target), copy=True)
+
+    def stack(self, arrays: Sequence[Any], out: Any = None) -> Any:
+        if out is None:
+            return torch.stack(tuple(arrays))
+        with torch.no_grad():
+            torch.stack(tuple(arrays), out=torch.from_numpy(out).view(arrays[0].dtype))
+        return out
+
+    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+        return torch.cat(tuple(arrays), axis)
+
+    def host_view(self, array: Any) -> tuple[Any, str | None]:
+        if array.dtype in _NUMPY_HAS:
+            return array.numpy(force=True), None
+        bits = array.detach().view(_INTEGERS[array.element_size()])
+        return bits.numpy(), str(array.dtype).removeprefix("torch.")
+
+    def adopt(self, array: Any, dtype: str | None = None) -> Any:
+        if dtype is None:
+            array, dtype = as_bits(array)
+        if is_host_array(array):
+            tensor = _from_host(array)
+        else:
+            self.check(self.locate(array))
+            tensor = _from_gpu(array, array.device.id)
+        return tensor if dtype is None else tensor.view(getattr(torch, dtype))
+
+    def finish(self, array: Any) -> None:
+        if array.is_cuda and not _backends.active.virtual:
+            torch.cuda.current_stream(array.device).synchronize()
+
+
+KIND = _Tensors()
+
+
+def _from_host(array: Any) -> Any:
+    # A tensor can always be written to, and has neither a byte order nor negative strides.
+    plain = array.flags.behaved and array.dtype.isnative  # "behaved": aligned and writeable
+    for step in array.strides:
+        plain = plain and step >= 0 and step % array.itemsize == 0
+    if not plain:
+        array = array.astype(native(array.dtype), "C")
+    return torch.from_numpy(array)
+
+
+def _from_gpu(array: Any, gpu: int) -> Any:
+    with on_gpu(gpu):
+        if min(array.strides, default=0) < 0:
+            array = array.copy()
+        tensor = torch.from_dlpack(array)  # this makes PyTorch's current stream wait for CuPy's
+    streams = _backends.active.streams()
+    if streams is not None:
+        owner, reader = streams.current(gpu), torch.cuda.current_stream(gpu)
+        if owner.ptr != reader.cuda_stream:
+            weakref.finalize(array, _outlast, streams, gpu, owner, reader).atexit = False
+    return tensor
+
+
+def _outlast(streams: Any, gpu: int, owner: Any, reader: Any) -> None:
+    """CuPy hands a freed block straight back to its own stream, which must wait for PyTorch's."""
+    if _backends.active.forked or _backends.active.virtual:
+        return
+    with on_gpu(gpu):
+        if not streams.is_per_thread(owner):
+            _as_torch_stream(owner, gpu).wait_stream(reader)
+        elif reader.cuda_stream:  # CUDA itself orders a per-thread stream with the default one
+            reader.synchronize()
+
+
+def _as_torch_stream(stream: Any, gpu: int) -> Any:
+    if not stream.ptr:
+        return torch.cuda.default_stream(gpu)
+    return torch.cuda.get_stream_from_external(stream.ptr, gpu)
