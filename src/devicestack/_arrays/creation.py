@@ -35,7 +35,7 @@ def _like(target: Device | None, path: str, model: Any, args: Any, kwargs: Any) 
     ours = is_gpu_array(model) or is_host_array(model)
     if source != target or not ours:
         # The libraries want a model on their own device. Its contents do not matter.
-        model = model if ours else import_numpy().asarray(model)
+        model = model if ours else run(source or DummyDevice, "asarray", (model,), {})
         dtype = kwargs.get("dtype") or native(model.dtype)
         model = run(target, "empty", (model.shape, dtype, order_of(model)), {})
     return run(target, path, (model, *args), kwargs)
@@ -53,10 +53,13 @@ def _convert(target: Device | None, path: str, data: Any, args: Any, kwargs: Any
             )
         if source is DummyDevice:
             data = import_numpy().asarray(data, args[0] if args else kwargs.get("dtype"))
-        if source is DummyDevice or is_gpu_array(data):  # CuPy reads other GPU arrays itself
-            data = to_device(data, target)
-            kwargs.pop("copy", None)
-            path = "asarray" if path == "array" and len(args) < 2 and not kwargs else path
+        elif not is_gpu_array(data):
+            data = run(
+                source, "asarray", (data,), {}
+            )  # CuPy reads another library's array in place
+        data = to_device(data, target)
+        kwargs.pop("copy", None)
+        path = "asarray" if path == "array" and len(args) < 2 and not kwargs else path
     return run(target, path, (data, *args), kwargs)
 
 

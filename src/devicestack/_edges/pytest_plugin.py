@@ -28,6 +28,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--virtual-gpus", type=int, metavar="N", help="run on N virtual GPUs")
     group.addoption(
+        "--virtual-libraries", metavar="NAMES", help="put torch, jax or torch,jax on them too"
+    )
+    group.addoption(
         "--gpu-per-worker", action="store_true", help="give each xdist worker a default GPU"
     )
 
@@ -36,6 +39,8 @@ def pytest_configure(config: pytest.Config) -> None:
     options = config.option
     if options.virtual_gpus is not None and options.virtual_gpus < 0:
         raise pytest.UsageError(f"--virtual-gpus must be 0 or more, not {options.virtual_gpus}")
+    if options.virtual_libraries is not None and options.virtual_gpus is None:
+        raise pytest.UsageError("--virtual-libraries needs --virtual-gpus N as well")
     # A project that declares a `gpu` marker of its own may mean PyTorch's GPUs, or anything.
     declared = {line.split(":")[0].split("(")[0].strip() for line in config.getini("markers")}
     asked = options.require_gpus or options.gpu_per_worker or options.virtual_gpus is not None
@@ -46,7 +51,13 @@ def pytest_configure(config: pytest.Config) -> None:
     cleanup = contextlib.ExitStack()
     config.add_cleanup(cleanup.close)
     if options.virtual_gpus is not None:
-        cleanup.enter_context(devicestack.testing.virtual_gpus(options.virtual_gpus))
+        gpus = devicestack.testing.virtual_gpus(
+            options.virtual_gpus, None, options.virtual_libraries
+        )
+        try:
+            cleanup.enter_context(gpus)
+        except (ValueError, ImportError, devicestack.DeviceError) as error:
+            raise pytest.UsageError(f"--virtual-libraries: {error}") from None
     is_worker = hasattr(config, "workerinput")
     distributes = getattr(options, "dist", "no") != "no" and not is_worker
     if options.gpu_per_worker and not distributes and (count := devicestack.num_gpus()):

@@ -4,6 +4,29 @@ The file gives `KIND`, the `Kind` of its arrays. If it also gives `follower(fact
 takes its name. It is loaded only once the program has imported the library, or has named it.
 """
 
+import importlib
 import pkgutil
+from collections.abc import Sequence
+
+from .._errors import quote
 
 NAMES = tuple(each.name for each in pkgutil.iter_modules(__path__) if each.name != "steer")
+
+
+def read_name(name: str, valid: Sequence[str]) -> str:
+    """A library's name as the user typed it, which must be one of `valid`. It is then imported."""
+    clean = name.strip().lower()
+    if clean not in valid:
+        hint = " PyTorch's name is 'torch'." if "torch" in clean else ""
+        raise ValueError(
+            f"{quote(name)} is no library that is known here. The names are"
+            f" {' and '.join(map(repr, valid))}.{hint}"
+        )
+    try:
+        importlib.import_module(clean)
+    except ModuleNotFoundError as error:
+        if error.name != clean:
+            raise
+        message = f"{clean} is not installed. Run `pip install {clean}`, or leave that name out."
+        raise ModuleNotFoundError(message, name=clean) from None
+    return clean

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _backends
@@ -15,6 +16,7 @@ from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
 
 torch: Any = importlib.import_module("torch")
+DeviceContext: Any = importlib.import_module("torch.utils._device").DeviceContext
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _NUMPY_HAS = frozenset(
@@ -117,3 +119,15 @@ def _as_torch_stream(stream: Any, gpu: int) -> Any:
     if not stream.ptr:
         return torch.cuda.default_stream(gpu)
     return torch.cuda.get_stream_from_external(stream.ptr, gpu)
+
+
+@contextlib.contextmanager
+def editing_modes() -> Iterator[list[Any]]:
+    """This thread's function modes, oldest first, as a list to change."""
+    count = torch._C._len_torch_function_stack()
+    modes = [torch.overrides._pop_mode() for _ in range(count)][::-1]
+    try:
+        yield modes
+    finally:
+        for mode in modes:
+            torch.overrides._push_mode(mode)

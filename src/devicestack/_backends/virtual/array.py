@@ -14,6 +14,7 @@ import numpy
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ... import _backends
+from ..._data.location import HOST, locate
 from ..._errors import DeviceMismatchError, DeviceUnavailableError
 from .likeness import LACKS
 
@@ -39,6 +40,10 @@ _METHODS = (
 _CONVERTERS = (numpy.array, numpy.asarray, numpy.asanyarray)
 # These answer with Python values, whose tuples and scalars are no arrays.
 _QUESTIONS = (numpy.shape, numpy.ndim, numpy.size)
+_NO_LIBRARIES = (
+    "An array on a virtual GPU can only be shared with a library that is on those GPUs too."
+    ' Pass libraries=["torch"] or ["jax"] to virtual_gpus, or --virtual-libraries to pytest.'
+)
 
 
 def backend() -> VirtualBackend:
@@ -108,6 +113,11 @@ class ndarray(NDArrayOperatorsMixin):
             return getattr(self._data, name)
         if name in _VIEW_ATTRIBUTES:
             return self._view(getattr(self._data, name))
+        if name == "__dlpack__":
+            if not self._backend.libraries:
+                raise BufferError(_NO_LIBRARIES)
+            # The array is its own capsule, which only a library on the virtual GPUs can open.
+            return lambda *, copy=None, **options: self._view(self._data.copy()) if copy else self
         if name == "flat":
             return _Flat(self)
         if name == "ptp":  # NumPy 2 has dropped the method
@@ -196,8 +206,17 @@ def _flat_key(key: Any) -> Any:
 
 def place(data: Any) -> ndarray:
     """Put a host array, which nobody else holds, on the current GPU."""
-    owner = backend()
-    return ndarray.__new__(ndarray)._hold(data, owner.current(), owner)
+    return on(backend().current(), data)
+
+
+def on(gpu: int, data: Any) -> ndarray:
+    return ndarray.__new__(ndarray)._hold(data, gpu, backend())
+
+
+def exported(value: Any) -> Any:
+    """Another library's array that is on a virtual GPU, as ours. Else the value itself."""
+    foreign = not isinstance(value, ndarray) and hasattr(type(value), "__dlpack__")
+    return value.__dlpack__() if foreign and locate(value) != HOST else value
 
 
 def _index(key: Any) -> Any:
@@ -240,6 +259,7 @@ def _name_of(function: Any) -> str:
 
 
 def _convert(function: Any, source: Any, /, *args: Any, **kwargs: Any) -> ndarray:
+    source = exported(source)
     data = function(contents(source), *args, **kwargs)
     if isinstance(source, ndarray) and source._gpu == backend().current():
         return source if data is source._data else place(data)
@@ -249,6 +269,7 @@ def _convert(function: Any, source: Any, /, *args: Any, **kwargs: Any) -> ndarra
 def contents(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [contents(each) for each in value]
+    value = exported(value)
     return value._data if isinstance(value, ndarray) else value
 
 

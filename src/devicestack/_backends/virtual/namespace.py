@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 
 from . import likeness
-from .array import backend, call, contents, ndarray, place
+from .array import backend, call, contents, exported, ndarray, place
 
 _SUBMODULES = ("fft", "linalg", "random")
 _INDEXERS = ("c_", "mgrid", "ogrid", "r_")
@@ -111,6 +111,14 @@ def asnumpy(a: Any, stream: Any = None, order: str = "C") -> Any:
     return a.get(order=order) if isinstance(a, ndarray) else numpy.asarray(a)
 
 
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+    if not isinstance(array := exported(x), ndarray):
+        raise TypeError(
+            "As in CuPy, from_dlpack takes a GPU's array. For others, use xp.asarray()."
+        )
+    return array.__deepcopy__(None) if copy else array
+
+
 def _assertion(name: str, /, *args: Any, **kwargs: Any) -> None:
     on_host = [each.get() if isinstance(each, ndarray) else each for each in args]
     named = {key: each.get() if isinstance(each, ndarray) else each for key, each in kwargs.items()}
@@ -192,5 +200,5 @@ testing = ModuleType("virtual_cupy.testing")
 vars(testing).update({name: functools.partial(_assertion, name) for name in likeness.ASSERTIONS})
 module = Namespace(numpy)
 vars(module).update(ndarray=ndarray, asnumpy=asnumpy, get_array_module=get_array_module)
-vars(module).update(testing=testing, get_default_memory_pool=_MemoryPool)
+vars(module).update(from_dlpack=from_dlpack, testing=testing, get_default_memory_pool=_MemoryPool)
 standard_module = _StandardNamespace(numpy)

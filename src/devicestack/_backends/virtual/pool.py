@@ -34,12 +34,15 @@ class Pool:
         """Count the block under a host array, once, until its last view has gone."""
         while type(data.base) is type(data):
             data = data.base
+        self.count(gpu, data, data.nbytes)
+
+    def count(self, gpu: int, block: object, size: int) -> None:
         with self._lock:
-            if id(data) not in self._blocks:
-                self.check(gpu, data.nbytes)
-                self._blocks.add(id(data))
-                self.used[gpu] += data.nbytes
-                weakref.finalize(data, self._free, gpu, id(data), data.nbytes).atexit = False
+            if id(block) not in self._blocks:
+                self.check(gpu, size)
+                self._blocks.add(id(block))
+                self.used[gpu] += size
+                weakref.finalize(block, self._free, gpu, id(block), size).atexit = False
 
     def _free(self, gpu: int, block: int, size: int) -> None:
         with self._lock:
