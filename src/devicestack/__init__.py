@@ -17,6 +17,7 @@ from ._errors import (
     DeviceMismatchError,
     DeviceUnavailableError,
     InvalidDeviceError,
+    LoaderWarning,
     ScopeWarning,
 )
 from ._names.spec import DeviceSpec
@@ -47,6 +48,7 @@ _LAZY = {
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
     "._parallel": ("gather", "map_devices", "replicate", "split_and_load"),
     "._loader.loader": ("DeviceLoader",),
+    "._loader.per_worker": ("per_worker",),
     "._loader.sample": ("sample_rng",),
 }
 
@@ -83,6 +85,7 @@ if TYPE_CHECKING:
     from ._hardware.lists import resolve_devices
     from ._hardware.memory import MemoryInfo, emptiest_gpu, memory_info
     from ._loader.loader import DeviceLoader
+    from ._loader.per_worker import per_worker
     from ._loader.sample import sample_rng
     from ._parallel import gather, map_devices, replicate, split_and_load
     from ._threads.bound import bind
@@ -119,6 +122,7 @@ __all__ = [
     "DeviceUnavailableError",
     "DummyDevice",
     "InvalidDeviceError",
+    "LoaderWarning",
     "MemoryInfo",
     "Scope",
     "ScopeWarning",
@@ -148,6 +152,7 @@ __all__ = [
     "num_gpus",
     "numpy_fallback",
     "patch_threads",
+    "per_worker",
     "replicate",
     "resolve_devices",
     "sample_rng",

@@ -1,4 +1,4 @@
-"""The errors and the warning. Each takes its public module's name, so that pickles do too."""
+"""The errors and the warnings. Each takes its public module's name, so that pickles do too."""
 
 
 class DeviceError(Exception):
@@ -27,6 +27,12 @@ class DeviceUnavailableError(DeviceError, RuntimeError):
 
 class ScopeWarning(RuntimeWarning):
     """A scope closed out of order or in another context, or cannot hold across `await`."""
+
+    __module__ = "devicestack"
+
+
+class LoaderWarning(RuntimeWarning):
+    """A loader's dataset needs care under threads, or will not repeat as its seed suggests."""
 
     __module__ = "devicestack"
 

@@ -95,8 +95,7 @@ def test_random_transforms_depend_on_seed_and_epoch_not_on_workers(kind):
     assert epochs(8) == epochs(0) == (first, second) != epochs(1, seed=2)
     assert [item for item, *_ in first] != [item for item, *_ in second]
     assert len({draw for _, *draws in first + second for draw in draws}) == 80
-    with pytest.raises(RuntimeError, match="DeviceLoader"):
-        ds.sample_rng()
+    assert ds.sample_rng().random() != ds.sample_rng().random()  # outside a loader
 
 
 def test_epoch_is_taken_at_the_first_next():
@@ -170,6 +169,10 @@ def test_iterable_that_hides_a_used_up_generator():
         {"shuffle_buffer": 0},
         {"timeout": 0},
         {"timeout": float("nan")},
+        {"arrays": "numpy"},
+        {"thread_safe": "no"},
+        {"isolate_random": None},
+        {"on_error": "ignore"},
         {"device": 1.5},
         {"devices": []},
         {"devices": ["cpu"], "device": "cpu"},

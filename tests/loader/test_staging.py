@@ -188,6 +188,15 @@ def test_out_of_memory_arrives_in_its_place_and_the_next_pass_works(simulated):
     assert [values(batch) for batch in loader] == [{n} for n in range(5)]
 
 
+def test_out_of_memory_frees_the_other_gpus_shares_before_the_handler_runs():
+    with ds.testing.virtual_gpus(2, memory=4000):
+        filler = ds.to_gpu(numpy.ones(300), 1)
+        with pytest.raises(MemoryError) as caught:
+            list(DeviceLoader(rows(2), batch_size=2, devices=[0, 1]))
+        assert ds.memory_info(0).free == 4000
+        del caught, filler
+
+
 def test_consumer_on_a_plain_thread(cupy_gpus):
     loader = DeviceLoader(rows(4), batch_size=2, device=cupy_gpus[1])
     assert [values(each) for each in in_thread(list, loader)] == [{1, 2}, {3, 4}]

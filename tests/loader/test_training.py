@@ -84,8 +84,8 @@ def test_state_of_another_loader_is_refused_and_changes_nothing(change):
     name = next(iter(change)).replace("source", "length")
     with pytest.raises(ValueError, match=f"with {name}="):
         loader.load_state_dict(DeviceLoader(**options | change | {"seed": 2}).state_dict())
-    for bad in ({}, before | {"version": 2}, before | {"batch": 9}, before | {"epoch": "1"}):
-        with pytest.raises(ValueError, match=r"lacks|version 2|start=9|damaged"):
+    for bad in ({}, before | {"version": 3}, before | {"batch": 9}, before | {"epoch": "1"}):
+        with pytest.raises(ValueError, match=r"lacks|version 3|start=9|damaged"):
             loader.load_state_dict(bad)
     assert loader.state_dict() == before
 

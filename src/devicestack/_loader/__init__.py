@@ -1,1 +1,1 @@
-"""`DeviceLoader`: order, collation, the worker pipeline and GPU staging, a file for each."""
+"""`DeviceLoader`. To follow one batch, read `loader`, `passes`, `batch` and `staging`."""

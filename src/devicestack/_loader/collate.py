@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _backends
-from .._arrays import move
+from .._arrays.kind import Kind, native
+from .._arrays.kinds import GPU, HOST, MASKED, SPARSE, kind_of
+from .._arrays.move import move
 from .._checks import import_numpy
 from .._core.device import Device, DummyDevice
-from .._core.resolve import device_of
 from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._errors import DeviceMismatchError, type_name
@@ -19,87 +20,130 @@ Allocate = Callable[[tuple[int, ...], Any], Any]
 Leaves = tuple[list[Any], trees.Shape]  # a flattened batch
 
 _NUMBERS = frozenset((bool, int, float, complex))
-_INTEGERS = frozenset((int,))
 
 
-class Field:
+class Field(NamedTuple):
     """One leaf of every sample in a batch, and what is needed to name it in an error."""
 
-    __slots__ = ("position", "samples", "shape", "values")
-
-    def __init__(
-        self, values: Sequence[Any], samples: Sequence[int], shape: trees.Shape, position: int
-    ) -> None:
-        self.values = values
-        self.samples = samples
-        self.shape = shape
-        self.position = position
+    values: Sequence[Any]
+    samples: Sequence[Any]
+    shape: trees.Shape
+    position: int
 
     def differs(self, row: int, first: str, other: str) -> str:
         path = trees.path_of(self.shape, self.position, "item")
         return _difference(path, self.samples, row, first, other)
 
 
-def _difference(path: str, samples: Sequence[int], row: int, first: str, other: str) -> str:
+def _difference(path: str, samples: Sequence[Any], row: int, first: str, other: str) -> str:
     return (
         f"Cannot collate {path}: sample {samples[0]} has {first}, but sample {samples[row]} has"
         f" {other}. Make them alike in transform=, or pass collate=."
     )
 
 
-def collate(items: Sequence[Any], samples: Sequence[int], allocate: Allocate | None) -> Leaves:
-    """The batch as leaves, each an array or a list with one row for each item, and their shape."""
+def collate(
+    items: Sequence[Any], samples: Sequence[Any], allocate: Allocate, keep: Kind | None
+) -> Leaves:
+    """The batch as leaves, each an array or a list with one row for each item, and their shape.
+
+    Host arrays become NumPy's, but for those of the kind `keep`.
+    """
     if trees.kind_of(items[0]) is None:
-        return [_stack(Field(items, samples, None, 0), allocate)], None
-    shape = trees.flatten(items[0])[1]
+        return [_stack(Field(items, samples, None, 0), allocate, keep)], None
+    shape = trees.flatten(items[0], trees.is_foreign)[1]
     try:
         columns = trees.columns(shape, items, "item")
     except trees.ShapeMismatchError as found:
         message = _difference(found.path, samples, found.position, found.expected, found.found)
         raise ValueError(message) from None
     fields = (Field(values, samples, shape, at) for at, values in enumerate(columns))
-    return [_stack(field, allocate) for field in fields], shape
+    return [_stack(field, allocate, keep) for field in fields], shape
 
 
-def _stack(field: Field, allocate: Allocate | None) -> Any:
+def has_numbers(dtype: Any) -> bool:
+    """False for text, dates and objects, which stay on the host."""
+    if dtype.names:
+        return all(has_numbers(dtype[name].base) for name in dtype.names)
+    return dtype.kind not in "OSUTMm"
+
+
+def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
     values = field.values
     types = set(map(type, values))
     if types <= _NUMBERS:
-        batch = _numbers(field, types)
-        pinned = (
-            allocate(batch.shape, batch.dtype) if allocate and type(batch) is not list else None
+        return _numbers(values, types)
+    kind = kind_of(values[0]) if len(types) == 1 else None
+    if kind is not None and kind.library is not None and _are_alike(values):
+        return _stack_alike(values, kind, allocate, keep)
+    place = _common_place(field)
+    if place is None:
+        return list(values)
+    kind = kind_of(values[0])
+    if place is DummyDevice:
+        arrays = [_as_numpy(value) for value in values]
+        dtype = _common_dtype(field, arrays)
+        if any(kind_of(each) is MASKED for each in arrays):
+            return MASKED.stack(arrays)
+        return _stack_alike(
+            [each.astype(dtype, copy=False) for each in arrays], HOST, allocate, None
         )
-        if pinned is None:
-            return batch
-        pinned[...] = batch
-        return pinned
-    numpy = import_numpy()
-    if types == {numpy.ndarray}:
-        return _host_arrays(field, values, allocate)
-    places = [_place(value, numpy) for value in values]
+    if kind is GPU and all(kind_of(each) is GPU for each in values):
+        with on_gpu(place.id) as memory:
+            return memory.stack(values, _common_dtype(field, values))
+    row = next((at for at, x in enumerate(values) if _form(x) != _form(values[0])), None)
+    if row is not None:
+        raise ValueError(field.differs(row, _form(values[0]), _form(values[row])))
+    assert kind is not None
+    if (reason := kind.obstacle(values[0], place)) is not None:
+        path = trees.path_of(field.shape, field.position, "item")
+        raise TypeError(f"Cannot collate {path}: {reason}")
+    return kind.stack(values)
+
+
+def _are_alike(arrays: Sequence[Any]) -> bool:
+    """Whether they can be stacked as they are. They are all of one class."""
+    first = arrays[0]
+    shape, dtype, device = first.shape, first.dtype, getattr(first, "device", None)
+    for array in arrays:
+        if array.shape != shape or array.dtype != dtype or getattr(array, "device", None) != device:
+            return False
+    return True
+
+
+def _stack_alike(arrays: Sequence[Any], kind: Kind, allocate: Allocate, keep: Kind | None) -> Any:
+    first = arrays[0]
+    if kind is MASKED or kind is keep or kind.locate(first) is not DummyDevice:
+        return kind.stack(arrays)
+    view, unknown_to_numpy = (first, None) if kind is HOST else kind.host_view(first)
+    if unknown_to_numpy:
+        return kind.stack(arrays)
+    shape, dtype = (len(arrays), *view.shape), native(view.dtype)
+    out = allocate(shape, dtype)
+    return kind.stack(arrays, import_numpy().empty(shape, dtype) if out is None else out)
+
+
+def _common_place(field: Field) -> Device | None:
+    values = field.values
+    places = [_place(value) for value in values]
     for row, place in enumerate(places):
-        if place != places[0] or trees.kind_of(values[row]) is not None:
+        is_tree = trees.kind_of(values[row]) is not None and not trees.is_foreign(values[row])
+        if place != places[0] or is_tree:
             both = place is not None and places[0] is not None
             raise (DeviceMismatchError if both else ValueError)(
                 field.differs(row, _describe(values[0], places[0]), _describe(values[row], place))
             )
-    if places[0] is None:
-        return list(values)
-    if places[0] is not DummyDevice:
-        return _gpu_arrays(field, places[0])
-    if any(hasattr(cls, "mask") and issubclass(cls, numpy.ndarray) for cls in types):
-        _dtype(field, [numpy.asanyarray(value) for value in values])
-        return numpy.ma.stack(values)
-    return _host_arrays(field, [numpy.asarray(value) for value in values], allocate)
+    return places[0]
 
 
-def _place(value: Any, numpy: Any) -> Device | None:
+def _place(value: Any) -> Device | None:
     """Where a value that can be stacked lives. None for one that is listed."""
     if isinstance(value, (int, float, complex)):
         return DummyDevice
-    if isinstance(value, numpy.generic):
+    if isinstance(value, import_numpy().generic):
         return DummyDevice if value.dtype.kind in "biufcV" else None
-    return None if "sparse" in type(value).__module__ else device_of(value)
+    kind = kind_of(value)
+    return None if kind is None or kind is SPARSE else kind.locate(value)
 
 
 def _describe(value: object, place: Device | None) -> str:
@@ -107,26 +151,44 @@ def _describe(value: object, place: Device | None) -> str:
     return f"a {type_name(value)}{where}"
 
 
-def _numbers(field: Field, types: set[type]) -> Any:
-    if types == _INTEGERS:
+def _form(array: Any) -> str:
+    shape, dtype = getattr(array, "shape", ()), getattr(array, "dtype", None)
+    return f"a {type_name(array)} of shape {tuple(shape)} and dtype {dtype}"
+
+
+def _as_numpy(value: Any) -> Any:
+    """A host array of any kind, or a number, for stacking with others that differ from it."""
+    kind = kind_of(value)
+    if kind is MASKED:
+        return value
+    if kind is None or kind is HOST:
+        return import_numpy().asarray(value)
+    view, name = kind.host_view(value)
+    # A record stands for a dtype that NumPy lacks, so that it is never promoted as an integer.
+    return view if name is None else view.view([(name, view.dtype)])
+
+
+def _numbers(values: Sequence[Any], types: set[type]) -> Any:
+    numpy = import_numpy()
+    if types == {int}:
         try:  # faster than letting NumPy find the dtype
-            return import_numpy().fromiter(field.values, "int64", len(field.values))
+            return numpy.fromiter(values, "int64", len(values))
         except OverflowError:
             pass
-    array = import_numpy().array(field.values)
+    array = numpy.array(values)
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and float not in types):
         # NumPy would round these, or keep them as objects. Only unsigned 64 bits might do.
-        if types <= {int, bool} and 0 <= min(field.values) <= max(field.values) < 2**64:
-            return import_numpy().array(field.values, "uint64")
-        return list(field.values)
-    if int in types and array.dtype.kind in "fc" and array.tolist() != list(field.values):
-        pairs = zip(array.tolist(), field.values, strict=True)
+        if types <= {int, bool} and 0 <= min(values) <= max(values) < 2**64:
+            return numpy.array(values, "uint64")
+        return list(values)
+    if int in types and array.dtype.kind in "fc":
+        pairs = zip(array.tolist(), values, strict=True)
         if any(type(old) is int and new != old for new, old in pairs):
-            return list(field.values)
+            return list(values)
     return array
 
 
-def _dtype(field: Field, arrays: Sequence[Any]) -> Any:
+def _common_dtype(field: Field, arrays: Sequence[Any]) -> Any:
     """The batch's dtype, after checking that the shapes agree."""
     first = arrays[0]
     shape, dtype = first.shape, first.dtype
@@ -137,46 +199,22 @@ def _dtype(field: Field, arrays: Sequence[Any]) -> Any:
             if _family(array.dtype) != _family(dtype):
                 raise ValueError(field.differs(row, f"dtype {first.dtype}", f"dtype {array.dtype}"))
             dtype = import_numpy().promote_types(dtype, array.dtype)
-    if any(array.dtype != dtype for array in arrays):
-        _check_exact(field, arrays, dtype)
-    return move.native(dtype)
+    if not all(_survives(array, dtype) for array in arrays):
+        other = next(at for at, x in enumerate(arrays) if x.dtype != first.dtype)
+        second = f"dtype {arrays[other].dtype}, and one would be rounded"
+        raise ValueError(field.differs(other, f"dtype {first.dtype}", second))
+    return native(dtype)
 
 
-def _family(dtype: Any) -> str:
-    return "number" if dtype.kind in "biufc" else str(dtype.kind)
+def _family(dtype: Any) -> object:
+    return "number" if dtype.kind in "biufc" else (dtype.kind, dtype.names)
 
 
-def _check_exact(field: Field, arrays: Sequence[Any], dtype: Any) -> None:
+def _survives(array: Any, dtype: Any) -> bool:
     """Large integers do not survive as floats, nor distant dates in a finer unit."""
-    for array in arrays:
-        integers = array.dtype.kind in "iu" and array.itemsize > 4 and dtype.kind in "fc"
-        if integers or (array.dtype.kind in "Mm" and array.dtype != dtype):
-            values = move.move(array, DummyDevice)
-            if integers:
-                exact = values.astype("float64").tolist() == values.tolist()
-            else:
-                exact = values.astype(dtype).astype(values.dtype).tobytes() == values.tobytes()
-            if not exact:
-                other = next(at for at, x in enumerate(arrays) if x.dtype != arrays[0].dtype)
-                first, second = (f"dtype {arrays[at].dtype}" for at in (0, other))
-                raise ValueError(field.differs(other, first, f"{second}, and one would be rounded"))
-
-
-def _host_arrays(field: Field, arrays: Sequence[Any], allocate: Allocate | None) -> Any:
-    dtype = _dtype(field, arrays)
-    shape = (len(arrays), *arrays[0].shape)
-    batch = allocate(shape, dtype) if allocate else None
-    if batch is None:
-        batch = import_numpy().empty(shape, dtype)
-    for row, array in enumerate(arrays):
-        batch[row, ...] = array
-    return batch
-
-
-def _gpu_arrays(field: Field, gpu: Device) -> Any:
-    for value in field.values:
-        if (reason := move.obstacle(value, gpu)) is not None:
-            path = trees.path_of(field.shape, field.position, "item")
-            raise TypeError(f"Cannot collate {path}: {reason}")
-    with on_gpu(gpu.id) as memory:
-        return memory.stack(field.values, _dtype(field, field.values))
+    if array.dtype.kind in "iu" and array.itemsize > 4 and dtype.kind in "fc":
+        values = move(array, DummyDevice)
+        return bool(values.astype("float64").tolist() == values.tolist())
+    if array.dtype.kind in "Mm" and array.dtype != dtype:
+        return bool(array.astype(dtype).astype(array.dtype).tobytes() == array.tobytes())
+    return True

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import dataclasses
-import math
+import itertools
 import os
 import warnings
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Real
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
-from .._checks import as_integer, check_callable, check_integer
-from .._core.choice import as_device, existing
+from .._checks import check_integer
 from .._core.thread import read_default
-from .._errors import quote, type_name
-from .._hardware import launcher
-from .._hardware.lists import device_list
+from .._errors import LoaderWarning, type_name
 from .._typing import DeviceLike, DevicesLike
-from . import progress
-from .order import Order
-from .passes import Pass
-from .plan import Plan
-from .progress import Progress
-from .sampling import Sampling
-from .source import EpochSetter, Source
+from . import isolation, plan, sample
+from .batch import Job, Work
+from .epochs import EpochSetter
+from .order import Order, Sampler
+from .passes import Pass, Start
+from .per_worker import own
+from .plan import OnError, Plan, check_flag, check_function
+from .sources import Source
+from .state import Progress, check_same, load_state, save_state
 from .stats import Stats
 
 if TYPE_CHECKING:
@@ -36,6 +35,30 @@ else:
     from typing import TypeVar
 
     Batch = TypeVar("Batch")
+Share = TypeVar("Share")
+
+
+class _Options(TypedDict, total=False):
+    """The arguments that do not decide a batch's type."""
+
+    device: DeviceLike
+    batch_size: int | None
+    workers: int
+    prefetch: int
+    transform: Callable[[Any], Any] | None
+    shuffle: bool
+    seed: int | None
+    shard: tuple[int, int] | Literal["auto"] | None
+    uneven: Literal["keep", "pad", "drop"]
+    drop_last: bool
+    shuffle_buffer: int
+    timeout: float | None
+    sampler: Iterable[Any] | None
+    batch_sampler: Iterable[Iterable[Any]] | None
+    arrays: Literal["torch", "jax"] | None
+    thread_safe: bool | None
+    isolate_random: bool
+    on_error: Literal["raise", "skip"] | OnError
 
 
 class DeviceLoader(Generic[Batch]):
@@ -43,7 +66,7 @@ class DeviceLoader(Generic[Batch]):
 
     Workers run under the scopes that are open here, and start at the first `next()`. Order and
     content depend on `seed` and the epoch, never on `workers`. A GPU batch is safe on the stream
-    that is current at the `next()` that returns it. `DeviceLoader[T]` yields batches of type `T`.
+    that is current at the `next()` that returns it. A typed `collate` gives the batches their type.
 
     Parameters
     ----------
@@ -73,6 +96,15 @@ class DeviceLoader(Generic[Batch]):
         Seconds to wait for one batch.
     sampler, batch_sampler : iterable, optional
         Indices, or lists of them, in place of `shuffle`.
+    arrays : {"torch", "jax"}, optional
+        Make every array of numbers that library's.
+    thread_safe : bool, optional
+        Whether workers may be in the source, `transform` and `collate` at once. By default they
+        take turns in one that holds an open file or another handle, with a `LoaderWarning`.
+    isolate_random : bool
+        Key draws from `random`, `numpy.random` and PyTorch by the seed, the epoch and the sample.
+    on_error : {"raise", "skip"} or callable
+        For a sample that cannot be read or transformed. `f(position, error)` skips by returning.
 
     Raises
     ------
@@ -89,6 +121,29 @@ class DeviceLoader(Generic[Batch]):
 
     __module__ = "devicestack"
 
+    @overload
+    def __init__(
+        self: DeviceLoader[list[Share]],
+        source: Any,
+        *,
+        collate: Callable[[Any], Share],
+        devices: DevicesLike,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, source: Any, *, collate: Callable[[Any], Batch], **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        source: Any,
+        *,
+        collate: Callable[[Any], Any] | None = None,
+        devices: DevicesLike | None = None,
+        convert: Callable[[Any], Any] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
     def __init__(
         self,
         source: Any,
@@ -110,73 +165,68 @@ class DeviceLoader(Generic[Batch]):
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
         convert: Callable[[Any], Any] | None = None,
+        arrays: Literal["torch", "jax"] | None = None,
+        thread_safe: bool | None = None,
+        isolate_random: bool = False,
+        on_error: Literal["raise", "skip"] | OnError = "raise",
     ) -> None:
-        for name, function in {
-            "transform": transform,
-            "collate": collate,
-            "convert": convert,
-        }.items():
-            if function is not None:
-                check_callable(name, function)
-        if _word(uneven) not in ("keep", "pad", "drop"):
-            raise ValueError(f"uneven must be 'keep', 'pad' or 'drop', not {quote(uneven)}")
-        if device is not None and devices is not None:
-            raise ValueError("Pass device or devices, not both.")
-        if _check_flag("drop_last", drop_last) and batch_size is None and batch_sampler is None:
-            raise ValueError("drop_last needs batch_size: without it, each item is a whole batch.")
+        shuffle, drop_last = check_flag("shuffle", shuffle), check_flag("drop_last", drop_last)
         size = 1 if batch_size is None else check_integer("batch_size", batch_size, 1)
-        given = {
-            "sampler": sampler is not None,
-            "batch_sampler": batch_sampler is not None,
-            "shuffle": _check_flag("shuffle", shuffle),
-            "shard": shard is not None,
-            "batch_size": batch_size is not None,
-            "drop_last": bool(drop_last),
-        }
-        _check_samplers({name for name in given if given[name]})
-        sampling = None
+        plan.check_combination(
+            sampler=sampler is not None,
+            batch_sampler=batch_sampler is not None,
+            batch_size=batch_size is not None,
+            shard=shard is not None,
+            seed=seed is not None,
+            shuffle=shuffle,
+            drop_last=drop_last,
+        )
+        indices = None
         if sampler is not None:
-            sampling = Sampling("sampler", sampler, size, bool(drop_last))
+            indices = Sampler("sampler", sampler, size, drop_last)
         elif batch_sampler is not None:
-            sampling = Sampling("batch_sampler", batch_sampler, 1, False)
-        self._in_step = bool(shuffle) and shard is not None
-        if self._in_step and seed is None:
-            raise ValueError("shuffle with shard needs a seed, the same one on every rank.")
-        self._seed_is_fresh = seed is None
+            indices = Sampler("batch_sampler", batch_sampler, 1, False)
         order = Order(
             size,
-            bool(shuffle),
+            shuffle,
             # A drawn one is small enough for every reader of JSON to keep it exact.
             int.from_bytes(os.urandom(6)) if seed is None else check_integer("seed", seed, 0),
-            *_check_shard(shard),
-            _word(uneven),
-            bool(drop_last),
+            *plan.check_shard(shard),
+            plan.check_word("uneven", uneven, ("keep", "pad", "drop")),
+            drop_last,
             check_integer("shuffle_buffer", shuffle_buffer, 1),
         )
         read_default()
+        targets = plan.check_devices(device, devices)
         self._plan = Plan(
-            source=Source(source, sampled=sampling is not None),
+            source=Source(source, sampled=indices is not None),
             order=order,
-            sampling=sampling,
+            sampler=indices,
             batched=batch_size is not None or batch_sampler is not None,
-            transform=transform,
-            collate=collate,
-            convert=convert,
+            transform=check_function("transform", transform),
+            collate=check_function("collate", collate),
+            convert=check_function("convert", convert),
+            library=plan.check_arrays(arrays, targets),
+            on_error=plan.check_on_error(on_error),
+            thread_safe=None if thread_safe is None else check_flag("thread_safe", thread_safe),
+            isolate_random=check_flag("isolate_random", isolate_random),
             workers=check_integer("workers", workers, 0),
             prefetch=check_integer("prefetch", prefetch, 1),
-            timeout=_check_timeout(timeout),
-            devices=[existing(_check_device(device))] if devices is None else device_list(devices),
+            timeout=plan.check_timeout(timeout),
+            devices=targets,
             splits=devices is not None,
             context=contextvars.copy_context(),
         )
-        # PyTorch's BatchSampler does not pass the epoch on to the sampler inside it.
-        outer = batch_sampler if sampler is None else sampler
-        told = source, outer if hasattr(outer, "set_epoch") else getattr(outer, "sampler", None)
-        self._setters = [EpochSetter(each) for each in told]
+        self._source_epochs = _epoch_setter(own(source))
+        self._sampler_epochs = None if indices is None else _epoch_setter(indices.inner)
+        self._shuffled_shards = shuffle and shard is not None
+        self._seed_is_fresh = seed is None
+        self._expects_repeats = seed is not None  # only the first pass checks this
 
         self._latest = Progress(0, 0)  # of the latest pass, or where the next will start
         self._began = self._restored = False  # whether a pass has used it; where it came from
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._warned: set[str] = set()
         self._stats = Stats()
 
     @property
@@ -191,7 +241,7 @@ class DeviceLoader(Generic[Batch]):
 
     @property
     def stats(self) -> Stats:
-        """The latest pass's `batches`, and its seconds `waiting`, `loading` and `copying`."""
+        """Where the latest pass spent its time. Printing it says what limits the pass."""
         return self._stats
 
     def set_epoch(self, n: int, start: int = 0) -> None:
@@ -212,7 +262,8 @@ class DeviceLoader(Generic[Batch]):
         epoch, start = check_integer("n", n, 0), check_integer("start", start, 0)
         if self._restored and epoch == self.epoch and start in (0, self._latest.batch):
             return
-        self._check_start(start)
+        if self._source_epochs is None:
+            self._check_place(Progress(epoch, start))
         if start and self._seed_is_fresh and self._plan.order.shuffle:
             warnings.warn(
                 "This loader has drawn a new seed, so resuming in mid-epoch will repeat some"
@@ -228,9 +279,9 @@ class DeviceLoader(Generic[Batch]):
         Returns
         -------
         dict
-            Small and versioned. JSON can hold it.
+            Small and versioned. JSON can hold it, if it can hold an iterable's own `state_dict()`.
         """
-        return progress.save(self._latest, self.seed, self._settings())
+        return save_state(self._latest, self.seed, self._settings())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass deliver exactly the batches that were not yet delivered.
@@ -244,10 +295,16 @@ class DeviceLoader(Generic[Batch]):
         ------
         ValueError
             If it is damaged, or from a loader with another length, batch size, shard or order.
-            Nothing has changed then.
+            Nothing has changed then. The length of a source that has `set_epoch` may depend on the
+            epoch, so it is checked when the pass begins.
         """
-        place, seed = progress.load(state, self._settings())
-        self._check_start(place.batch)
+        place, seed = load_state(state, self._settings())
+        if self._source_epochs is None:
+            self._check_place(place)
+        elif not place.batch:
+            place.length = None  # it may be the length of the epoch before
+        if place.bookmark is not None and not place.bookmark.batch and self._plan.bookmarks:
+            self._restore_source(place)
         order = dataclasses.replace(self._plan.order, seed=seed)
         self._plan = dataclasses.replace(self._plan, order=order)
         self._latest, self._began, self._restored = place, False, True
@@ -259,20 +316,19 @@ class DeviceLoader(Generic[Batch]):
             each.close()
 
     def __iter__(self) -> Iterator[Batch]:
-        return Pass(self._plan, self._begin)
+        return Pass(self._plan, self._begin, self._warned)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
-        return Pass(self._plan, self._begin)
+        return Pass(self._plan, self._begin, self._warned)
 
     def __len__(self) -> int:
         """The batches in a whole epoch of this shard."""
-        plan = self._plan
-        if plan.sampling is not None:
-            return len(plan.sampling)
-        if (length := plan.source.length()) is None:
-            kind = type_name(plan.source.data)
+        if self._plan.sampler is not None:
+            return len(self._plan.sampler)
+        if (length := self._plan.source.length()) is None:
+            kind = type_name(own(self._plan.source.data))
             raise TypeError(f"This loader has no length: its source is a {kind}.")
-        return plan.order.batches(length)
+        return self._plan.order.batches(length)
 
     def __bool__(self) -> bool:
         return True  # or `if loader:` would ask an iterable for its length
@@ -283,92 +339,89 @@ class DeviceLoader(Generic[Batch]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _begin(self, new: Pass) -> tuple[Plan, Progress, Stats]:
-        latest = self._latest
-        if self._in_step and self._began and not latest.complete:
-            raise RuntimeError(
-                f"The pass over epoch {latest.epoch} did not finish, so this rank's shuffle may be"
-                " out of step with the others'. Call set_epoch(n) on every rank first."
-            )
-        place = Progress(latest.epoch + 1, 0) if self._began else latest
-        for setter in self._setters:
-            setter.set(place.epoch)
-        self._latest, self._began, self._stats = place, True, Stats()
+    def _begin(self, new: Pass) -> Start:
+        """Take the next epoch, for a pass that is at its first `next()`."""
+        place = self._latest
+        if self._began:
+            self._check_in_step(place)
+            place = Progress(place.epoch + 1, 0)
+        options = self._plan
+        cursor = options.cursor(place.epoch, sample.SAMPLER)
+        if options.isolate_random:
+            isolation.redirect_while_alive(cursor)  # `work` holds it, and each worker holds that
+        for setter in filter(None, (self._source_epochs, self._sampler_epochs)):
+            isolation.call_at(cursor, setter.set, place.epoch)
+        self._check_place(place)
+        work = Work(options, place, cursor, self._source_epochs and self._source_epochs.latest)
+        self._stats = Stats(
+            _workers=options.workers, _one_reader=work.reader is not None, _serial=work.turns.serial
+        )
+        repeats, self._expects_repeats = self._expects_repeats, False
+        self._latest, self._began = place, True
         self._restored = self._seed_is_fresh = False
         self._passes.add(new)
-        return self._plan, place, self._stats
+        return Start(work, *_jobs(options, place, cursor), place, self._stats, repeats)
 
-    def _check_start(self, start: int) -> None:
-        if self._plan.source.indexable and self._plan.sampling is None and start > len(self):
-            raise ValueError(f"start={start}, but an epoch has {len(self)} batches.")
+    def _check_in_step(self, latest: Progress) -> None:
+        if latest.complete:
+            return
+        problem = (
+            f"The pass over epoch {latest.epoch} did not finish, so this rank's shuffle may be"
+        )
+        problem += " out of step with the others'. Call set_epoch(n) on every rank first."
+        if self._shuffled_shards:
+            raise RuntimeError(problem)
+        setter = self._sampler_epochs
+        if setter is not None and self._plan.even_shards and not setter.is_programs():
+            warnings.warn(problem, LoaderWarning, stacklevel=5)
+
+    def _check_place(self, place: Progress) -> None:
+        source = self._plan.source
+        if place.length is not None:
+            check_same("length", place.length, source.length())
+        if source.indexable and self._plan.sampler is None and place.batch > len(self):
+            raise ValueError(f"start={place.batch}, but an epoch has {len(self)} batches.")
+
+    def _restore_source(self, place: Progress) -> None:
+        """A state from between two epochs is loaded at once, to come before any `set_epoch`."""
+        assert place.bookmark is not None
+        self.close()
+        cursor = sample.Cursor(self.seed, place.epoch, sample.READ, False)
+        load = own(self._plan.source.data).load_state_dict
+        isolation.call_at(cursor, load, copy.deepcopy(place.bookmark.state))
+        self._plan.source.unfinished = False
+        if self._source_epochs is not None:
+            self._source_epochs.accept()
 
     def _settings(self) -> dict[str, Any]:
-        plan, order = self._plan, self._plan.order
-        buffered = order.shuffle and not plan.source.indexable
+        source, order, sampler = self._plan.source, self._plan.order, self._plan.sampler
+        waiting = self._latest.length if self._restored else None  # it has yet to be checked
         return {
-            "length": plan.source.length(),
-            "batch_size": order.batch_size if plan.batched else None,
+            "length": source.length() if waiting is None else waiting,
+            "batch_size": order.batch_size if self._plan.batched else None,
             "shard": [order.shard, order.shards],
             "uneven": order.uneven if order.shards > 1 else None,
             "drop_last": order.drop_last,
             "shuffle": order.shuffle,
-            "shuffle_buffer": order.shuffle_buffer if buffered else None,
-            "sampler": None if plan.sampling is None else plan.sampling.name,
+            "shuffle_buffer": None
+            if source.indexable or not order.shuffle
+            else order.shuffle_buffer,
+            "sampler": None if sampler is None else sampler.name,
         }
 
 
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+def _epoch_setter(target: Any) -> EpochSetter | None:
+    return EpochSetter(target) if callable(getattr(target, "set_epoch", None)) else None
 
 
-def _check_samplers(given: set[str]) -> None:
-    reasons = {
-        "shuffle": "it sets the order itself",
-        "shard": "ranks could draw different orders. Use a sampler that shards by itself",
-    }
-    for name, others in (
-        ("sampler", ()),
-        ("batch_sampler", ("sampler", "batch_size", "drop_last")),
-    ):
-        for other in (*reasons, *others):
-            if {name, other} <= given:
-                reason = reasons.get(other, "it makes the batches itself")
-                raise ValueError(f"{name} does not combine with {other}: {reason}.")
-
-
-def _check_device(device: DeviceLike) -> Any:
-    try:
-        return as_device(device)
-    except TypeError as error:
-        raise TypeError(f"device: {error}") from None
-
-
-def _check_flag(name: str, value: object) -> bool:
-    if type(value).__name__ not in ("bool", "bool_") and as_integer(value) not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not {type_name(value)} {quote(value)}")
-    return bool(value)
-
-
-def _check_timeout(timeout: object) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {quote(timeout)}")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout must be above 0, or None to wait for ever, not {timeout}")
-    return None if timeout == math.inf else float(timeout)
-
-
-def _check_shard(shard: object) -> tuple[int, int]:
-    if shard is None:
-        return 0, 1
-    if isinstance(shard, str) and _word(shard) == "auto":
-        return launcher.rank_and_size()
-    if isinstance(shard, str) or not isinstance(shard, Sequence) or len(shard) != 2:
-        kind = ValueError if isinstance(shard, Sequence) else TypeError
-        raise kind(f"shard must be (index, count), 'auto' or None, not {quote(shard)}")
-    index = check_integer("shard's index", shard[0], 0)
-    count = check_integer("shard's count", shard[1], 1)
-    if index >= count:
-        raise ValueError(f"shard's index must be below its count, but shard={quote(shard)}")
-    return index, count
+def _jobs(options: Plan, at: Progress, cursor: sample.Cursor) -> tuple[Iterator[Job], int | None]:
+    """A pass's jobs, and the number after the last one's if that is known."""
+    if options.sampler is not None:
+        batches = options.sampler.batches(at.batch, at.checksum)
+        drawn = iter(lambda: isolation.call_at(cursor, next, batches, None), None)
+        return (Job(number, *batch) for number, batch in enumerate(drawn, at.batch)), None
+    if not options.source.indexable:
+        return map(Job, itertools.count(at.batch)), None
+    total = options.source.length() or 0
+    numbered = enumerate(options.order.indices(total, at.epoch, at.batch), at.batch)
+    return itertools.starmap(Job, numbered), options.order.batches(total)

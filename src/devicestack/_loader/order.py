@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
+from .._errors import quote, type_name
 from . import sample
-from .source import Numbered
+
+Numbered = tuple[int, Any]  # an item of an iterable, after its position there
+USED_UP = (
+    "The loader's {role}, a {kind}, is used up, so this pass would be empty or lack items. Pass"
+    " a list, or an object whose __iter__ starts afresh, or build a new loader for each pass."
+)
 
 
 @dataclass(frozen=True)
@@ -69,11 +78,11 @@ class Order:
         mine = None
         total = 0
         for position, item in items:
-            if self.uneven == "pad" and total < self.shards:
+            if self.uneven == "pad" and position < self.shards:
                 first_round.append((position, keep(item)))
-            if total % self.shards == self.shard:
+            if position % self.shards == self.shard:
                 mine = position, keep(item)
-            total += 1
+            total = position + 1
             # Under "drop", an item is ours only once every shard has had one.
             if mine is not None and (self.uneven != "drop" or total % self.shards == 0):
                 yield mine
@@ -93,3 +102,84 @@ class Order:
             yield item
         for slot in random.permutation(len(buffer)).tolist():
             yield buffer[slot]
+
+
+class Sampled(list[Any]):
+    """Indices that came from a sampler, and so may be anything."""
+
+
+class Sampler:
+    """The indices that a `sampler` or a `batch_sampler` gives."""
+
+    def __init__(self, name: str, sampler: Any, batch_size: int, drop_last: bool) -> None:
+        if isinstance(sampler, (str, bytes)) or not isinstance(sampler, Iterable):
+            raise TypeError(
+                f"{name} must be an iterable of indices, not {type_name(sampler)} {quote(sampler)}"
+            )
+        self.name = name
+        self.sampler = sampler
+        self._batch_size = batch_size
+        self._drop_last = drop_last
+        self._opened = False
+
+    def __len__(self) -> int:
+        if not isinstance(self.sampler, Sized):
+            raise TypeError(f"This loader has no length: its {self.name} has none.")
+        whole, rest = divmod(len(self.sampler), self._batch_size)
+        return whole + (rest > 0 and not self._drop_last)
+
+    @property
+    def inner(self) -> Any:
+        """PyTorch's `BatchSampler` does not pass the epoch on to the sampler inside it."""
+        if hasattr(self.sampler, "set_epoch"):
+            return self.sampler
+        return getattr(self.sampler, "sampler", self.sampler)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it gives one rank's part, as `DistributedSampler` does."""
+        return getattr(self.inner, "num_replicas", 1) not in (1, None)
+
+    def batches(self, start: int, expected: int | None) -> Iterator[tuple[Sampled, int]]:
+        """From batch `start`, each with a checksum of the indices up to its end."""
+        if self._opened and isinstance(self.sampler, Iterator):
+            raise RuntimeError(USED_UP.format(role=self.name, kind=type_name(self.sampler)))
+        self._opened, checksum, number = True, 0, 0
+        for number, batch in enumerate(self._groups(), 1):
+            checksum = zlib.crc32(repr(batch).encode(), checksum)
+            if number > start:
+                yield batch, checksum
+            elif number == start and expected not in (None, checksum):
+                warnings.warn(
+                    f"The {self.name} gave other indices than when this state was saved, so some"
+                    " samples will repeat and others be skipped. Give it a set_epoch method that"
+                    " seeds it.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        if number < start:
+            raise ValueError(f"start={start}, but this epoch has {number} batches.")
+
+    def _groups(self) -> Iterator[Sampled]:
+        if self.name == "sampler":
+            indices = map(_index, self.sampler)
+            while batch := Sampled(itertools.islice(indices, self._batch_size)):
+                if len(batch) == self._batch_size or not self._drop_last:
+                    yield batch
+            return
+        for group in self.sampler:
+            if isinstance(group, str) or not isinstance(group, Iterable):
+                raise TypeError(f"batch_sampler must give lists of indices, not {quote(group)}")
+            if not (batch := Sampled(map(_index, group))):
+                raise ValueError("batch_sampler gave an empty list. Leave it out.")
+            yield batch
+
+
+def _index(index: Any) -> Any:
+    """NumPy's and PyTorch's integers become Python's. Other keys are the source's business."""
+    if isinstance(index, bool) or getattr(index, "ndim", 0) > 0:
+        return index
+    try:
+        return operator.index(index)
+    except TypeError:
+        return index

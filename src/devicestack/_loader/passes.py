@@ -7,41 +7,56 @@ import contextvars
 import functools
 import itertools
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from .._core.carry import Handoff
-from .job import Job
+from .._errors import LoaderWarning
+from . import isolation
+from .batch import Job, Work
 from .plan import Plan
-from .production import Production
-from .progress import Progress
 from .staging import Staged, deliver
+from .state import Progress
 from .stats import Stats
 from .workers import Inline, Threaded
 
 _COPIES_AHEAD = 2
-_END, _TAKEN = object(), object()
+_MAX_FAILURES = 100  # in a row
+_END, _AGAIN = object(), object()
+
+
+class Start(NamedTuple):
+    """What a loader gives a pass at its first `next`."""
+
+    work: Work
+    jobs: Iterator[Job]
+    end: int | None  # the number after the last batch's, where that is known
+    progress: Progress
+    stats: Stats
+    expects_repeats: bool  # whether to warn if the first batch draws from a global generator
 
 
 class Pass:
-    """An iterator, sync and async, for any number of consumers. It starts at its first `next`.
+    """An iterator, sync and async, for any number of consumers. It starts at its first `next`."""
 
-    `begin` is called then, with the pass. It gives where to start, and where to keep count.
-    """
-
-    def __init__(self, plan: Plan, begin: Callable[[Pass], tuple[Plan, Progress, Stats]]) -> None:
+    def __init__(self, plan: Plan, begin: Callable[[Pass], Start], warned: set[str]) -> None:
         self._plan = plan
-        self._to_gpu = bool(plan.gpus)
         self._begin = begin
+        self._warned = warned  # the loader's, so that it says each thing once
         self._progress, self._stats = Progress(0, 0), Stats()
         self._started = self._closed = False
-        self._loading: Inline | Threaded | None = None
+        self._began = 0.0
+        self._work: Work | None = None
+        self._workers: Inline | Threaded | None = None
         self._jobs: Iterator[Job] = iter(())
         self._end: int | None = None
         self._window: deque[Job] = deque()
         self._staged: dict[int, Staged] = {}
+        self._failures_in_a_row = 0
+        self._random_states: dict[str, object] = {}
         self._lock = threading.RLock()  # nobody waits for a worker while holding it
 
     def __iter__(self) -> Self:
@@ -54,8 +69,8 @@ class Pass:
         try:
             if not self._started:
                 self._start(self._handoff())
-            batch = _TAKEN
-            while batch is _TAKEN:
+            batch = _AGAIN
+            while batch is _AGAIN:
                 job = self._head()
                 if job is not None and not job.finished:
                     began = perf_counter()
@@ -76,8 +91,8 @@ class Pass:
             if not self._started:  # a large shuffle, or a sampler, would stall the loop
                 start = functools.partial(self._start, self._handoff())
                 await in_thread(functools.partial(contextvars.copy_context().run, start))
-            batch = _TAKEN
-            while batch is _TAKEN:
+            batch = _AGAIN
+            while batch is _AGAIN:
                 if (job := self._head()) is not None:
                     began = perf_counter()
                     await until(job.subscribe, self._plan.timeout)
@@ -93,11 +108,11 @@ class Pass:
     def close(self) -> None:
         """End the pass, and its threads."""
         self._closed = True
-        loading, self._loading = self._loading, None
+        workers, self._workers, self._work = self._workers, None, None
         window, self._window = self._window, deque()
         self._jobs = iter(())
-        if loading is not None:
-            loading.stop()
+        if workers is not None:
+            workers.stop()
         for job in list(window):
             job.finish()  # wakes a consumer that waits in another thread
         self._staged.clear()
@@ -114,37 +129,43 @@ class Pass:
         with self._lock:
             if self._started or self._closed:
                 return
+            self._began = perf_counter()
             try:
-                plan, self._progress, self._stats = self._begin(self)
-                production = Production(plan, self._progress, self._stats)
-                self._jobs, self._end = production.jobs, production.end
-                # A sampler's first draw may be long, and must not wait for an inline `next`.
-                self._jobs = itertools.chain(list(itertools.islice(self._jobs, 1)), self._jobs)
-                self._loading = (Threaded if plan.workers else Inline)(plan, production, handoff)
-                self._fill(self._loading.ahead)
+                work, jobs, self._end, self._progress, self._stats, repeats = self._begin(self)
+                self._work, self._plan = work, work.plan
+                threads = work.plan.workers > 0 and not work.turns.needs_consumer()
+                self._workers = (Threaded if threads else Inline)(work, handoff)
+                # A sampler's first draws may be long, or random, so they come before any loading.
+                self._jobs = jobs
+                first = [job for _ in range(self._workers.ahead or 1) if (job := self._next_job())]
+                self._jobs = itertools.chain(first, self._jobs)
+                self._random_states = isolation.global_states() if repeats else {}
+                self._fill(self._workers.ahead)
             except Exception as error:  # the task that started it may be gone, so it waits here
-                self._fail(error)
+                self._window.append(self._failed(error))
+            self._stats.waiting += perf_counter() - self._began
             self._started = True
             if self._closed:
                 self.close()
 
-    def _fill(self, size: int) -> None:
-        loading, window = self._loading, self._window
-        while loading is not None and len(window) < size:
-            try:
-                job = next(self._jobs, None)
-            except Exception as error:  # a sampler's arrives in its place too
-                self._fail(error)
-                return
-            if job is None:
-                return
-            window.append(job)
-            loading.submit(job)
+    def _next_job(self) -> Job | None:
+        try:
+            return next(self._jobs, None)
+        except Exception as error:  # a sampler's arrives in its place too
+            return self._failed(error)
 
-    def _fail(self, error: Exception) -> None:
+    def _failed(self, error: Exception) -> Job:
         self._jobs = iter(())
-        self._window.append(job := Job(self._progress.batch + len(self._window)))
+        job = Job(-1)
         job.finish(error)
+        return job
+
+    def _fill(self, size: int) -> None:
+        workers, window = self._workers, self._window
+        while workers is not None and len(window) < size and (job := self._next_job()):
+            window.append(job)
+            if not job.finished:
+                workers.submit(job)
 
     def _head(self) -> Job | None:
         """The job whose batch comes next."""
@@ -157,34 +178,94 @@ class Pass:
                 self._stats.waiting += perf_counter() - began
                 window = self._window
                 return window[0] if window else None
-        if not job.finished and (loading := self._loading) is not None:
-            loading.check_alive()
+        if not job.finished and (workers := self._workers) is not None:
+            workers.check_alive()
         return job
 
     def _take(self, job: Job | None) -> Any:
+        """The job's batch. `_AGAIN` if another consumer has it, or all its samples were skipped."""
         with self._lock:
-            window, progress = self._window, self._progress
+            window, progress, work = self._window, self._progress, self._work
             if self._closed:
                 progress.ended = progress.complete
                 return _END
             if job is not None and (not window or window[0] is not job):
-                return _TAKEN
-            if job is None or job.result is None or not job.finished:
+                return _AGAIN
+            if work is not None and (work.turns.warnings or self._random_states):
+                self._warn(work)
+            if job is None or job.shares is None or not job.finished:
                 if job is not None:
                     self._raise_for(job)
+                    progress.bookmark = job.bookmark
                 progress.complete = progress.ended = True
                 self.close()
                 return _END
-            batch = self._deliver(job)
+            if self._plan.on_error is not None:
+                self._skip(job, self._plan.on_error)
+            batch = self._deliver(job) if job.shares else _AGAIN
             window.popleft()
-            self._stats.batches += 1
-            progress.batch, progress.checksum = job.number + 1, job.checksum
+            self._count(job)
             if progress.batch == self._end:
                 progress.complete = True
                 self.close()
-            elif (loading := self._loading) is not None:
-                self._fill(loading.ahead)
+            elif work is not None and (workers := self._workers) is not None:
+                if job.number == work.first and not workers.ahead:
+                    workers = self._choose_again(work, workers)
+                self._fill(workers.ahead)
             return batch
+
+    def _choose_again(self, work: Work, inline: Inline | Threaded) -> Inline | Threaded:
+        """The first batch has shown whether the source is tied to the consumer's thread."""
+        if work.plan.workers and not work.turns.needs_consumer():
+            self._workers = Threaded(work, self._handoff())
+            return self._workers
+        self._stats._workers = 0
+        return inline
+
+    def _count(self, job: Job) -> None:
+        progress, stats = self._progress, self._stats
+        progress.batch = job.number + 1
+        progress.checksum, progress.bookmark = job.checksum, job.bookmark
+        stats.batches += bool(job.shares)
+        stats.reading += job.reading
+        stats.transforming += job.transforming
+        stats.collating += job.collating
+        stats.cpu += job.cpu
+        stats.elapsed = perf_counter() - self._began
+
+    def _warn(self, work: Work) -> None:
+        """On the consumer's thread, where the program's filters and handlers are."""
+        messages = work.turns.warnings
+        before, self._random_states = self._random_states, {}
+        after = isolation.global_states() if before else {}
+        if moved := [name for name in before if before[name] != after[name]]:
+            messages.append(isolation.advice(moved, self._plan.isolate_random))
+        while messages:
+            if (message := messages.pop(0)) not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, LoaderWarning, stacklevel=4)
+
+    def _skip(self, job: Job, on_error: Callable[[Any, Exception], object]) -> None:
+        """Report failures in their order, so that the outcome never depends on the workers."""
+        failures, job.failures, previous = job.failures, (), -1
+        for row, position, error in failures:
+            self._failures_in_a_row = 1 + (self._failures_in_a_row if row == previous + 1 else 0)
+            previous = row
+            if self._failures_in_a_row >= _MAX_FAILURES:
+                error.add_note(
+                    f"{_MAX_FAILURES} samples in a row have failed, so on_error gives up."
+                )
+                raise error
+            on_error(position, error)
+            self._stats.skipped.append(position)
+        if previous != len(job.samples) - 1:
+            self._failures_in_a_row = 0
+        if not job.shares and self._plan.even_shards:
+            raise RuntimeError(
+                f"Every sample of batch {job.number} was skipped. Without that batch this shard"
+                " would be shorter than the others, which would wait for it for ever. Mend or"
+                " remove those samples, or raise batch_size."
+            ) from failures[-1][2]
 
     def _raise_for(self, job: Job) -> None:
         if not job.finished:
@@ -209,19 +290,20 @@ class Pass:
 
     def _deliver(self, job: Job) -> Any:
         plan, staged = self._plan, self._staged
-        if not self._to_gpu:
+        shares = job.shares or []
+        if not plan.gpus:
             if plan.splits:
-                return [deliver(part, part.leaves, plan.convert) for part in job.result]
-            return deliver(part := job.result[0], part.leaves, plan.convert)
+                return [deliver(share, share.leaves, plan.convert) for share in shares]
+            return deliver(shares[0], shares[0].leaves, plan.convert)
         began = perf_counter()
-        current = staged.pop(job.number, None) or Staged(job.result)
+        current = staged.pop(job.number, None) or Staged(shares)
         current.start()
         for ahead in itertools.islice(self._window, 1, 1 + _COPIES_AHEAD):
-            if not ahead.finished or ahead.result is None:
+            if not ahead.finished or not ahead.shares:
                 break
             if ahead.number not in staged:
                 with contextlib.suppress(MemoryError):  # it is tried again, and raised, in its turn
-                    staged.setdefault(ahead.number, Staged(ahead.result)).start()
+                    staged.setdefault(ahead.number, Staged(ahead.shares)).start()
         results = current.deliver(plan.convert)
         self._stats.copying += perf_counter() - began
         return results if plan.splits else results[0]

@@ -1,30 +1,47 @@
-"""Everything that one pass needs to know, fixed before it begins."""
+"""A loader's options, checked."""
 
 from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable
+import logging
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+from .._arrays.kind import Kind
+from .._arrays.kinds import of_library
+from .._checks import as_integer, check_callable, check_integer
+from .._core.choice import as_device, existing
 from .._core.device import Device
-from .order import Order
-from .sampling import Sampling
-from .source import Source
+from .._errors import quote, type_name
+from .._hardware import launcher
+from .._hardware.lists import device_list
+from . import handles, sample
+from .order import Order, Sampler
+from .per_worker import own
+from .sources import Source
+
+OnError = Callable[[Any, Exception], object]
 
 
 @dataclass(frozen=True)
 class Plan:
     source: Source
     order: Order
-    sampling: Sampling | None  # replaces `order`, except for its seed
+    sampler: Sampler | None  # replaces `order`, except for its seed
     batched: bool
     transform: Callable[[Any], Any] | None
     collate: Callable[[Any], Any] | None
     convert: Callable[[Any], Any] | None
+    library: Kind | None  # what `arrays=` names
+    on_error: OnError | None  # None raises
+    thread_safe: bool | None
+    isolate_random: bool
     devices: list[Device]
-    splits: bool  # each step is a list, with one part for each device
+    splits: bool  # each step is a list, with one share for each device
     context: contextvars.Context
     workers: int
     prefetch: int
@@ -33,3 +50,125 @@ class Plan:
     @functools.cached_property
     def gpus(self) -> list[Device]:
         return [device for device in self.devices if device.id >= 0]
+
+    @functools.cached_property
+    def bookmarks(self) -> bool:
+        """Whether the source is an iterable that resumes through its own `state_dict`."""
+        data, order = own(self.source.data), self.order
+        methods = [getattr(data, name, None) for name in ("state_dict", "load_state_dict")]
+        if self.source.indexable or not all(map(callable, methods)):
+            return False
+        if getattr(methods[0], "__qualname__", "") == "Module.state_dict":
+            return False  # a PyTorch module's holds its weights, and not its place
+        # A shuffle's buffer holds items that were read earlier, and padding repeats the first ones.
+        return not order.shuffle and not (order.uneven == "pad" and order.shards > 1)
+
+    @property
+    def even_shards(self) -> bool:
+        """Whether every rank counts on getting as many batches as the others."""
+        if self.sampler is not None:
+            return self.sampler.is_sharded
+        return self.order.shards > 1 and self.order.uneven != "keep"
+
+    def cursor(self, epoch: int, purpose: int) -> sample.Cursor:
+        return sample.Cursor(self.order.seed, epoch, purpose, self.isolate_random)
+
+    def skips(self, error: BaseException) -> bool:
+        """Whether `on_error` is asked about it. A sample is not to blame for its thread."""
+        asked = self.on_error is not None and isinstance(error, Exception)
+        return asked and not handles.is_wrong_thread(error)
+
+
+def check_word(name: str, value: Any, valid: tuple[str, ...], other: str = "") -> str:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word not in valid:
+        choices = [*map(repr, valid), *filter(None, [other])]
+        listed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        raise ValueError(f"{name} must be {listed}, not {quote(value)}")
+    return word
+
+
+def check_flag(name: str, value: object) -> bool:
+    if type(value).__name__ not in ("bool", "bool_") and as_integer(value) not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {type_name(value)} {quote(value)}")
+    return bool(value)
+
+
+def check_function(name: str, function: Any) -> Any:
+    if function is not None:
+        check_callable(name, function)
+    return function
+
+
+def check_devices(device: Any, devices: Any) -> list[Device]:
+    if device is not None and devices is not None:
+        raise ValueError("Pass device or devices, not both.")
+    if devices is not None:
+        return device_list(devices)
+    try:
+        return [existing(as_device(device))]
+    except TypeError as error:
+        raise TypeError(f"device: {error}") from None
+
+
+def check_arrays(arrays: object, devices: list[Device]) -> Kind | None:
+    if arrays is None:
+        return None
+    library = of_library(check_word("arrays", arrays, ("torch", "jax"), "None"))
+    for device in devices:
+        library.check(device)
+    return library
+
+
+def check_on_error(on_error: Any) -> OnError | None:
+    if callable(on_error):
+        return on_error  # type: ignore[no-any-return]
+    word = check_word("on_error", on_error, ("raise", "skip"), "a function f(position, error)")
+    return _log if word == "skip" else None
+
+
+def _log(position: Any, error: Exception) -> None:
+    logger = logging.getLogger("devicestack.loader")
+    logger.warning("Skipped sample %s: %s: %s", position, type(error).__name__, error)
+
+
+def check_combination(**given: object) -> None:
+    """Each argument is true if that option was given."""
+    if given["drop_last"] and not (given["batch_size"] or given["batch_sampler"]):
+        raise ValueError("drop_last needs batch_size: without it, each item is a whole batch.")
+    reasons = {
+        "shuffle": "it sets the order itself",
+        "shard": "ranks could draw different orders. Use a sampler that shards by itself",
+    }
+    batching = dict.fromkeys(("sampler", "batch_size", "drop_last"), "it makes the batches itself")
+    for name, others in (("sampler", reasons), ("batch_sampler", reasons | batching)):
+        for other, reason in others.items():
+            if given[name] and given[other]:
+                raise ValueError(f"{name} does not combine with {other}: {reason}.")
+    if given["shuffle"] and given["shard"] and not given["seed"]:
+        raise ValueError("shuffle with shard needs a seed, the same one on every rank.")
+
+
+def check_timeout(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {quote(timeout)}")
+    if not float(timeout) > 0:
+        raise ValueError(f"timeout must be above 0, or None to wait for ever, not {timeout}")
+    return None if timeout == math.inf else float(timeout)
+
+
+def check_shard(shard: object) -> tuple[int, int]:
+    if shard is None:
+        return 0, 1
+    if isinstance(shard, str) and shard.strip().lower() == "auto":
+        return launcher.rank_and_size()
+    if isinstance(shard, str) or not isinstance(shard, Sequence) or len(shard) != 2:
+        kind = ValueError if isinstance(shard, Sequence) else TypeError
+        raise kind(f"shard must be (index, count), 'auto' or None, not {quote(shard)}")
+    index = check_integer("shard's index", shard[0], 0)
+    count = check_integer("shard's count", shard[1], 1)
+    if index >= count:
+        raise ValueError(f"shard's index must be below its count, but shard={quote(shard)}")
+    return index, count

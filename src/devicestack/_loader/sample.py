@@ -1,4 +1,4 @@
-"""Which sample a thread is loading, and that sample's random generator."""
+"""Which sample a thread is loading, and that sample's random generators."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from .._checks import import_numpy
 
 # Separate streams of random numbers, so that no two uses of one seed are correlated.
-SHUFFLE, LOAD, READ, COLLATE = range(4)
+SHUFFLE, LOAD, READ, COLLATE, SAMPLER, OPEN = range(6)
 
 
 def generator(seed: int, *key: int) -> Any:
@@ -17,27 +17,24 @@ def generator(seed: int, *key: int) -> Any:
 
 
 class Cursor:
-    """Set once for a batch. Moving on to the next sample is then a single store."""
+    """Set while the loader calls the user's code. Moving to the next sample is a single store."""
 
-    __slots__ = ("_generator", "_key", "epoch", "purpose", "sample", "seed")
+    __slots__ = ("__weakref__", "epoch", "generators", "isolated", "purpose", "sample", "seed")
 
-    def __init__(self, seed: int, epoch: int, purpose: int) -> None:
+    def __init__(self, seed: int, epoch: int, purpose: int, isolated: bool) -> None:
         self.seed = seed
         self.epoch = epoch
         self.purpose = purpose
+        self.isolated = isolated
         self.sample: Any = 0
-        self._key: tuple[int, Any] | None = None
-        self._generator: Any = None
+        # Generators are made at first use. Each is kept with the purpose and sample that it is for.
+        self.generators: dict[str, tuple[Any, Any]] = {}
 
-    def generator(self) -> Any:
-        key = self.purpose, self.sample
-        if key != self._key:
-            self._key = key
-            # A sampler may give any key that its source takes.
-            counts = type(self.sample) is int and self.sample >= 0
-            number = self.sample if counts else int.from_bytes(repr(self.sample).encode())
-            self._generator = generator(self.seed, self.purpose, self.epoch, number)
-        return self._generator
+    def key(self) -> tuple[int, int, int]:
+        sample = self.sample
+        if type(sample) is not int or sample < 0:  # a sampler may give any key of its source's
+            sample = int.from_bytes(repr(sample).encode())
+        return self.purpose, self.epoch, sample
 
 
 cursor: ContextVar[Cursor | None] = ContextVar("devicestack sample", default=None)
@@ -50,17 +47,13 @@ def sample_rng() -> Any:
     -------
     numpy.random.Generator
         Keyed by the seed, the epoch and the sample, so its numbers never depend on the workers.
-        Calls for one sample continue one generator.
-
-    Raises
-    ------
-    RuntimeError
-        Outside a loader.
+        Calls for one sample continue one generator. Outside a loader it is unseeded.
     """
-    found = cursor.get()
-    if found is None:
-        raise RuntimeError(
-            "sample_rng() works only while a DeviceLoader runs its source, transform or collate."
-            " Elsewhere, use numpy.random.default_rng(seed)."
-        )
-    return found.generator()
+    at = cursor.get()
+    if at is None:
+        return import_numpy().random.default_rng()
+    key, found = at.generators.get("sample_rng", (None, None))
+    if key != at.key():
+        found = generator(at.seed, *at.key())
+        at.generators["sample_rng"] = at.key(), found
+    return found

@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._arrays import rows
+from .._arrays.kinds import kind_of
 from .._arrays.move import moves_itself
-from .._core.resolve import device_of
 from .._data import tree as trees
-from .._parallel.data import split_points
+from .._data.holders import PLAIN
 from .collate import Leaves
-from .tables import Table
-
-PLAIN = frozenset((int, float, bool, complex, str, bytes, type(None)))
 
 
 def cut(batch: Leaves, size: int, count: int) -> list[Leaves]:
     """Every leaf that has `size` rows is cut, and each share gets the others whole."""
     leaves, shape = batch
-    cuts = split_points(size, count)
-    return [([x[rows] if _rows(x) == size else x for x in leaves], shape) for rows in cuts]
+    return [(share, shape) for share in rows.shares(leaves, size, count)]
 
 
 def cut_collated(collate: Callable[[Any], Any], items: list[Any], count: int) -> list[Leaves]:
@@ -31,25 +28,32 @@ def cut_collated(collate: Callable[[Any], Any], items: list[Any], count: int) ->
     if all(leaf is None or _shows_its_rows(leaf, size) for leaf in whole[0]):
         return cut(whole, size, count)
     shares = []
-    for rows in split_points(size, count):
+    for part in rows.split_points(size, count):
         try:
-            shares.append(flatten(collate(items[rows])))
+            shares.append(flatten(collate(items[part])))
         except Exception:
-            if items[rows]:
+            if items[part]:
                 raise
             # More devices than samples, and it cannot make an empty batch.
-            shares.append(([x if _rows(x) is None else x[:0] for x in whole[0]], whole[1]))
+            empty = [x if _length(x) is None else rows.cut(x, slice(0)) for x in whole[0]]
+            shares.append((empty, whole[1]))
     return shares
 
 
 def cut_given(batch: Any, count: int) -> list[Leaves]:
-    """Cut an item that is a whole batch. Its arrays must show how many rows it has."""
-    for stop_at in (lambda node: type(node) is list, _is_plain_list):
+    """Cut an item that is a whole batch.
+
+    Its arrays show how many rows it has. Arrays in lists are asked only if there is no other, and
+    lists of plain values only if there is no array at all.
+    """
+    for stop_at, shows in (
+        (lambda node: type(node) is list, _is_array),
+        (_is_plain_list, _is_array),
+        (_is_plain_list, _is_plain_list),
+    ):
         leaves, shape = trees.flatten(batch, stop_at)
-        if sizes := {x.shape[0]: at for at, x in enumerate(leaves) if getattr(x, "shape", ())}:
+        if sizes := {_length(x) or 0: at for at, x in enumerate(leaves) if shows(x)}:
             break
-    showing = {id(x) for x in leaves if (getattr(x, "shape", ()) if sizes else type(x) is list)}
-    sizes = sizes or {len(x): at for at, x in enumerate(leaves) if type(x) is list}
     if len(sizes) != 1:
         found = ", ".join(f"{trees.path_of(shape, at, 'batch')} has {n}" for n, at in sizes.items())
         raise ValueError(
@@ -62,14 +66,15 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
         """A list with an entry for each row is one, unless its entries are fields of the batch."""
         if type(node) not in (list, tuple) or len(node) != size:
             return moves_itself(node)
-        inside = [each for each in flatten(node)[0] if each is not node]
-        lengths = {getattr(each, "shape", ())[:1] for each in inside} - {()}
-        return lengths != {(size,)} and showing.isdisjoint(map(id, inside))
+        if _is_plain_list(node):
+            return True
+        lengths = {_length(each) for each in flatten(node)[0] if _is_array(each)}
+        return lengths != {size} and not any(map(shows, trees.flatten(node, stop_at)[0]))
 
     whole = trees.flatten(batch, has_rows)
     for at, leaf in enumerate(whole[0]):
-        if (moves_itself(leaf) or device_of(leaf)) and getattr(leaf, "shape", None) != ():
-            if _rows(leaf) != size:
+        if (moves_itself(leaf) or kind_of(leaf)) and rows.shape_of(leaf) != ():
+            if _length(leaf) != size:
                 raise ValueError(
                     f"devices= splits a batch by rows, but {trees.path_of(whole[1], at, 'batch')}"
                     f" does not have the {size} that the rest has. Set batch_size instead."
@@ -78,9 +83,7 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
 
 
 def flatten(batch: Any) -> Leaves:
-    if _is_plain_list(batch):
-        return [batch], None
-    return trees.flatten(batch, lambda node: _is_plain_list(node) or moves_itself(node))
+    return trees.flatten(batch, _is_leaf)
 
 
 def is_plain(leaf: Any) -> bool:
@@ -90,23 +93,30 @@ def is_plain(leaf: Any) -> bool:
     )
 
 
+def _is_leaf(node: Any) -> bool:
+    # A packed sequence is a tuple, but one of its tensors must stay on the host.
+    return _is_plain_list(node) or moves_itself(node) or type(node).__name__ == "PackedSequence"
+
+
 def _is_plain_list(node: Any) -> bool:
     return type(node) is list and PLAIN.issuperset(map(type, node))
 
 
 def _is_listed(node: Any, size: int) -> bool:
-    return (type(node) is list and len(node) == size) or _is_plain_list(node) or moves_itself(node)
+    return (type(node) is list and len(node) == size) or _is_leaf(node)
 
 
-def _rows(leaf: Any) -> int | None:
-    if type(leaf) in (list, tuple):
-        return len(leaf)
-    is_array = device_of(leaf) is not None or Table.fits(leaf)
-    return int(leaf.shape[0]) if is_array and len(getattr(leaf, "shape", ())) else None
+def _is_array(leaf: Any) -> bool:
+    return kind_of(leaf) is not None and bool(rows.shape_of(leaf))
+
+
+def _length(leaf: Any) -> int | None:
+    shape = rows.shape_of(leaf)
+    return shape[0] if shape else None
 
 
 def _shows_its_rows(leaf: Any, size: int) -> bool:
     """A list of containers may hold samples or fields, and a square array may go by column."""
     if type(leaf) is list:
         return len(leaf) == size and _is_plain_list(leaf)
-    return _rows(leaf) == size and tuple(leaf.shape[1:2]) != (size,)
+    return _length(leaf) == size and tuple(leaf.shape[1:2]) != (size,)

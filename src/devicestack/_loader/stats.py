@@ -1,33 +1,71 @@
-"""Where a pass spent its time."""
+"""Where a pass spent its time, and what limits it."""
 
 from __future__ import annotations
 
-import threading
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+_LARGE = 0.2  # of the elapsed time
+_PROCESSES = "make a DataLoader with worker processes the source"
 
 
+@dataclass(repr=False)
 class Stats:
-    """Seconds of the latest pass, and its batches so far.
+    """The latest pass, up to its latest batch. Times are in seconds. Print it for advice."""
 
-    `waiting` is the consumer's time blocked on the workers, `loading` the workers' time added
-    up, and `copying` the consumer's time spent issuing copies to GPUs or held back by them.
-    """
-
-    def __init__(self) -> None:
-        self.batches = 0
-        self.waiting = 0.0
-        self.copying = 0.0
-        self._loading: dict[int, float] = {}  # each thread adds to its own entry, without a lock
+    batches: int = 0
+    skipped: list[Any] = field(default_factory=list)  # the positions that `on_error` left out
+    elapsed: float = 0.0  # since the first `next()`
+    waiting: float = 0.0  # the consumer's, for batches to be loaded
+    copying: float = 0.0  # the consumer's, issuing copies to GPUs or held back by them
+    reading: float = 0.0  # this and the next three are the workers', added up
+    transforming: float = 0.0
+    collating: float = 0.0
+    cpu: float = 0.0
+    _workers: int = 0
+    _one_reader: bool = False  # the source is an iterable
+    _serial: set[str] = field(default_factory=set)  # what is called by one worker at a time
 
     @property
     def loading(self) -> float:
-        return sum(self._loading.copy().values(), 0.0)
-
-    def _add_loading(self, seconds: float) -> None:
-        thread = threading.get_ident()
-        self._loading[thread] = self._loading.get(thread, 0.0) + seconds
+        return self.reading + self.transforming + self.collating
 
     def __repr__(self) -> str:
+        skipped = f", {len(self.skipped)} samples skipped" if self.skipped else ""
         return (
-            f"{self.batches} batches: waiting {self.waiting:.3f} s, loading {self.loading:.3f} s,"
-            f" copying {self.copying:.3f} s"
+            f"{self.batches} batches: waiting {self.waiting:.3f} s and copying {self.copying:.3f} s"
+            f" of {self.elapsed:.3f} s{skipped}.\nLoading took {self.loading:.3f} s (reading"
+            f" {self.reading:.3f}, transforming {self.transforming:.3f}, collating"
+            f" {self.collating:.3f}), with {self.cpu:.3f} s of CPU time.\n{self._limit()}"
         )
+
+    def _limit(self) -> str:
+        if not self.batches:
+            return "No batch has been delivered yet."
+        if max(self.waiting, self.copying) < _LARGE * self.elapsed:
+            return "Loading keeps up: your own loop limits this pass."
+        if self.copying > self.waiting:
+            return "The GPU or the copy to it limits this pass. Send smaller dtypes, such as uint8."
+        steps = {"source": self.reading, "transform": self.transforming, "collate": self.collating}
+        slowest = max(steps, key=steps.__getitem__)
+        return f"Loading limits this pass, above all the {slowest}. {self._cure(slowest)}"
+
+    def _cure(self, slowest: str) -> str:
+        if slowest in self._serial:
+            return f"Workers take turns in it: open its handle with per_worker, or {_PROCESSES}."
+        if self._workers and self._one_reader and slowest == "source":
+            return "One thread reads an iterable: move work into transform=, or add workers to it."
+        if self._workers < 2:
+            return "Add workers."
+        cores_used = self.cpu / self.elapsed
+        affinity = getattr(os, "sched_getaffinity", None)
+        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+        if cores_used > 0.8 * cores:
+            return f"The workers keep all {cores} cores busy: do less work for each sample."
+        # Under the GIL the workers use one core between them, and the rest of their time they wait.
+        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+        if has_gil and 0.4 < cores_used < 1.3 and self.cpu < 0.7 * self.loading:
+            return f"The GIL holds the workers to one core, so more will not help: {_PROCESSES}."
+        return "Add workers."

@@ -1,0 +1,290 @@
+"""The way of one batch on a worker: read, transform, collate, split and pin."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from time import perf_counter, thread_time
+from typing import Any
+
+from .._core.carry import finish
+from .._errors import type_name
+from . import handles, isolation, sample, split
+from .collate import Leaves, collate
+from .iterables import Failed, Reader
+from .per_worker import own, per_worker
+from .pinning import PinnedArrays, Share, pin
+from .plan import Plan
+from .sources import Rows, open_rows
+from .state import Bookmark, Progress
+from .turns import THREAD_CURE, Turns
+
+# A Ctrl-C that comes just as a wait begins does not interrupt it, so no single wait is long.
+_SLICE = 0.1
+
+
+class Job:
+    """One batch's place in the order. It ends with `shares`, an `error`, or neither: the end."""
+
+    items: Any = None  # an iterable's, once they are read
+    bookmark: Bookmark | None = None
+    shares: list[Share] | None = None  # empty if every sample was skipped
+    failures: tuple[tuple[int, Any, Any], ...] = ()  # the row, the sample and its error
+    error: BaseException | None = None
+    finished = False
+    reading = transforming = collating = cpu = 0.0
+
+    def __init__(self, number: int, samples: Any = None, checksum: int | None = None) -> None:
+        self.number = number
+        self.samples = samples
+        self.checksum = checksum
+        self._waiters: list[Callable[[], None]] = []
+        self.signal = threading.Lock()  # a bare lock is cheaper than an Event
+        self.signal.acquire()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if error is not None:
+            self.error = error
+        self.finished = True
+        self._release()
+        for wake in self._waiters:
+            wake()
+
+    def block(self, timeout: float | None) -> None:
+        """Return when it has finished, or the time is up. Several threads may wait."""
+        left = math.inf if timeout is None else timeout
+        while left > 0 and not self.finished:
+            if self.signal.acquire(timeout=_SLICE if left > _SLICE else left):
+                self._release()  # for the next waiter
+            left -= _SLICE
+
+    def subscribe(self, wake: Callable[[], None]) -> bool:
+        self._waiters.append(wake)
+        return self.finished
+
+    def _release(self) -> None:
+        try:
+            self.signal.release()
+        except RuntimeError:  # a worker and `close` have both finished it
+            pass
+
+
+class StoppedError(BaseException):
+    """The pass ended while this batch was being loaded."""
+
+
+class Work:
+    """What one pass's workers share. They never hold the pass, so that dropping it stops them."""
+
+    def __init__(self, plan: Plan, at: Progress, cursor: sample.Cursor, source_epoch: Any) -> None:
+        self.plan, self.epoch, self.first = plan, at.epoch, at.batch
+        self.cursor = cursor  # the sampler's
+        self.stopped: list[bool] = []  # a flag that the loop over samples can test cheaply
+        self.turns = Turns(plan)
+        self.reader = None if plan.source.indexable else Reader(plan, at, self.turns, self.stopped)
+        # The threads' own copies of a source must have the epoch that the consumer's was given.
+        data, turns = plan.source.data, self.turns
+        self.open_source = opener = functools.partial(_open, data, source_epoch)
+        self.rows: Any = None
+        if plan.source.indexable and own(data) is data:
+            self.rows = open_rows(data)
+        elif plan.source.indexable:
+            self.rows = per_worker(lambda: open_rows(turns.in_turn(opener)))
+
+    def stop(self) -> None:
+        self.stopped.append(True)
+        self.turns.first_done.set()
+
+
+def _open(source: Any, epoch: Any) -> Any:
+    data = own(source)
+    if data is not source and epoch is not None:
+        data.set_epoch(epoch)
+    return data
+
+
+def read(work: Work, job: Job) -> bool:
+    """Give the job its items from an iterable. False at the end. Call it for jobs in order."""
+    assert work.reader is not None
+    began, cpu = perf_counter(), thread_time()
+    if job.number == work.first:
+        isolation.call_at(work.reader.cursor, work.open_source)
+    group = isolation.call_at(work.reader.cursor, work.reader.batch, job.number)
+    job.bookmark = work.reader.bookmark
+    if group is not None:
+        job.samples = [position for position, _ in group]
+        job.items = [item for _, item in group]
+    job.reading, job.cpu = perf_counter() - began, thread_time() - cpu
+    return group is not None
+
+
+def load(work: Work, job: Job) -> None:
+    """Give the job its shares."""
+    first_done = work.turns.first_done
+    if job.number != work.first and not first_done.is_set():
+        first_done.wait()
+    cursor, cpu = work.plan.cursor(work.epoch, sample.LOAD), thread_time()
+    try:
+        job.shares = isolation.call_at(cursor, _make, work, job, cursor)
+    except Exception as error:
+        if handles.is_wrong_thread(error):
+            error.add_note(THREAD_CURE)
+        raise
+    finally:
+        if job.number == work.first:
+            first_done.set()
+        # Dropping the items frees their memory for the reader's stream, not for this one.
+        for gpu in work.reader.gpus.copy() if work.reader else ():
+            finish(gpu)
+        job.items = None
+        job.cpu += thread_time() - cpu
+
+
+def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
+    plan, began = work.plan, perf_counter()
+    pinned = PinnedArrays() if plan.gpus else None
+    allocate = pinned.allocate if pinned else _no_allocation
+    rows = own(work.rows)
+    samples, items = job.samples, None
+
+    batch = _read_whole(work, rows, samples, allocate)
+    if batch is None:
+        samples, items = _read_and_transform(work, job, rows, cursor)
+    loaded = perf_counter()
+    job.reading += loaded - began - job.transforming
+    if not len(samples):
+        return []
+
+    cursor.purpose = sample.COLLATE
+    try:
+        if batch is None:
+            cursor.sample = samples[0]
+            parts = _collate_and_split(work, samples, items, allocate)
+        else:
+            parts = _split(batch, len(samples), len(plan.devices))
+        shares = [pin(plan, plan.devices[at], part, pinned) for at, part in enumerate(parts)]
+    except Exception as error:
+        _add_note(error, "collating", samples, work.epoch)
+        raise
+    job.collating = perf_counter() - loaded
+    return shares
+
+
+def _no_allocation(shape: tuple[int, ...], dtype: Any) -> None:
+    return None
+
+
+def _read_whole(work: Work, rows: Rows | None, samples: Any, allocate: Any) -> Leaves | None:
+    """The collated batch in one read, where the source allows that and nothing else must run."""
+    plan = work.plan
+    if rows is None or rows.batch is None or not plan.batched or plan.transform or plan.collate:
+        return None
+    whole: Leaves | None = _in_bulk(work, lambda each: rows.batch(each, allocate), samples)
+    return whole
+
+
+def _in_bulk(work: Work, read: Callable[[Any], Any], samples: Any) -> Any:
+    """None if it fails and bad samples are skipped, because then they must be told apart."""
+    try:
+        return work.turns.guard("source", read)(samples)
+    except Exception as error:
+        if work.plan.skips(error):
+            return None
+        _add_note(error, "loading", samples, work.epoch)
+        raise
+
+
+def _read_and_transform(
+    work: Work, job: Job, rows: Rows | None, cursor: sample.Cursor
+) -> tuple[Sequence[Any], Any]:
+    """The samples that were loaded, and their items."""
+    plan, turns, stopped = work.plan, work.turns, work.stopped
+    samples = job.samples.tolist() if hasattr(job.samples, "tolist") else job.samples
+    ready = job.items
+    if rows is not None and rows.samples is not None and plan.batched:
+        cursor.sample = samples[0]
+        if (ready := _in_bulk(work, rows.samples, samples)) is not None:
+            # PyTorch lets `__getitems__` return anything that a custom collate understands.
+            if plan.transform is not None or plan.collate is None or plan.splits:
+                ready = _as_list(ready, len(samples))
+    if ready is not None and plan.transform is None and (rows or plan.on_error is None):
+        return samples, ready
+
+    read = turns.guard("source", rows.sample) if rows and ready is None else _replay(ready)
+    transform = plan.transform and turns.guard("transform", plan.transform)
+    is_first = job.number == work.first
+    items = []
+    for index in samples:
+        if stopped:
+            raise StoppedError
+        cursor.sample = index
+        try:
+            item = read(index)
+            if transform is not None:
+                began = perf_counter()
+                item = transform(item)
+                job.transforming += perf_counter() - began
+            items.append(item)
+        except BaseException as error:
+            _add_note(error, "loading", [index], work.epoch)
+            if not plan.skips(error):
+                raise
+            job.failures += ((len(items) + len(job.failures), index, error),)
+        if is_first:
+            is_first = False
+            turns.first_done.set()
+    if job.failures:
+        failed = {row for row, _, _ in job.failures}
+        samples = [index for row, index in enumerate(samples) if row not in failed]
+    return samples, items
+
+
+def _replay(items: Any) -> Callable[[Any], Any]:
+    """Reads items that have been read already, in their order."""
+    remaining = iter(items)
+
+    def read(_: Any) -> Any:
+        if type(item := next(remaining)) is Failed:
+            raise item.error
+        return item
+
+    return read
+
+
+def _as_list(found: Any, count: int) -> Sequence[Any]:
+    if isinstance(found, (list, tuple)) and len(found) == count:
+        return found
+    if getattr(found, "shape", ())[:1] != (count,):
+        size = f" of length {len(found)}" if hasattr(found, "__len__") else ""
+        raise TypeError(
+            f"__getitems__ must return a list of the {count} samples that it is asked for,"
+            f" not a {type_name(found)}{size}."
+        )
+    return list(found)
+
+
+def _collate_and_split(work: Work, samples: Any, items: Any, allocate: Any) -> list[Leaves]:
+    plan, count = work.plan, len(work.plan.devices)
+    if plan.batched and plan.collate is None:
+        # On the way to a GPU, every array is stacked straight into pinned memory.
+        batch = collate(items, samples, allocate, None if plan.gpus else plan.library)
+        return _split(batch, len(samples), count)
+    custom = plan.collate and work.turns.guard("collate", plan.collate)
+    if custom is not None and plan.batched and count > 1:
+        return split.cut_collated(custom, list(items), count)
+    given = items if plan.batched else items[0]
+    if custom is not None:
+        given = custom(given)
+    return [split.flatten(given)] if count == 1 else split.cut_given(given, count)
+
+
+def _split(batch: Leaves, size: int, count: int) -> list[Leaves]:
+    return [batch] if count == 1 else split.cut(batch, size, count)
+
+
+def _add_note(error: BaseException, doing: str, samples: Sequence[Any], epoch: int) -> None:
+    shown = ", ".join(map(str, samples[:32])) + (", ..." if len(samples) > 32 else "")
+    noun = "samples" if len(samples) > 1 else "sample"
+    error.add_note(f"DeviceLoader was {doing} {noun} {shown} of epoch {epoch}")

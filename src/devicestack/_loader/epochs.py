@@ -1,0 +1,105 @@
+"""Pass each epoch on to a source's or a sampler's `set_epoch`, unless the program calls it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from .._checks import as_integer
+from . import sample
+
+
+@dataclass
+class _Record:
+    """What is known about one object, shared by every loader that has it."""
+
+    latest: Any = None  # the argument of the latest call, whoever made it
+    shown: int = 0  # its `.epoch`, as a loader last left it
+    by_program: bool = False
+    watched: bool = False  # whether a loader has had it yet
+
+
+_records: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
+
+
+def _record_of(target: Any) -> _Record:
+    if (record := _records.get(id(target))) is None:
+        record = _records[id(target)] = _Record()
+        with contextlib.suppress(TypeError):  # without weak references, only a setter keeps it
+            weakref.finalize(target, id, record)  # keeps it for as long as the target lives
+    return record
+
+
+def note_call(target: Any, epoch: Any) -> None:
+    record = _record_of(target)
+    record.latest = epoch
+    # A cursor means that a loader is calling. Constructors often call `self.set_epoch(0)`.
+    if sample.cursor.get() is None and (record.watched or as_integer(epoch) != 0):
+        record.by_program = True
+
+
+def _watch(method: Any) -> None:
+    """Make the method's class report its calls.
+
+    Nothing else shows them. After `next(iter(loader))`, a program's `sampler.set_epoch(0)` leaves
+    the sampler just as the loader had. Wrapping the class leaves objects fit to copy and pickle.
+    """
+    cls = type(method.__self__)
+    original = inspect.getattr_static(cls, "set_epoch", None)
+    if not inspect.isfunction(original) or hasattr(original, "reports_to_loaders"):
+        return
+
+    @functools.wraps(original)
+    def set_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        note_call(self, next(iter((*args, *kwargs.values())), None))
+        return result
+
+    vars(set_epoch)["reports_to_loaders"] = True
+    cls.set_epoch = set_epoch
+
+
+class EpochSetter:
+    def __init__(self, target: Any) -> None:
+        """`target` has `set_epoch`, perhaps by passing it on to another object."""
+        self.target = target
+        # A batch sampler may pass it on to its sampler, which the program may call directly.
+        inner = getattr(target, "sampler", None)
+        methods: list[Any] = [target.set_epoch, getattr(inner, "set_epoch", None)]
+        methods = [each for each in methods if inspect.ismethod(each)]
+        self._owners = [each.__self__ for each in methods] or [target]
+        self._records = [_record_of(each) for each in self._owners]
+        for method in methods:
+            _watch(method)
+        for record in self._records:
+            record.watched = True
+
+    @property
+    def latest(self) -> Any:
+        """The epoch that the target was last given, or None."""
+        return self._records[0].latest
+
+    def is_programs(self) -> bool:
+        """Whether the program has called the method, or has changed `.epoch` in another way."""
+        for owner, record in zip(self._owners, self._records, strict=True):
+            record.by_program |= _shown(owner) != record.shown
+        return any(record.by_program for record in self._records)
+
+    def set(self, epoch: int) -> None:
+        """Call it under a cursor."""
+        if not self.is_programs():
+            self.target.set_epoch(epoch)
+            self.accept()
+
+    def accept(self) -> None:
+        """Take note that the target's present `.epoch` is a loader's doing."""
+        for owner, record in zip(self._owners, self._records, strict=True):
+            record.shown = _shown(owner)
+
+
+def _shown(owner: Any) -> int:
+    return max(as_integer(getattr(owner, "epoch", getattr(owner, "_epoch", 0))) or 0, 0)

@@ -1,0 +1,197 @@
+"""Look for what threads must not share: open files, connections and other native handles."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import inspect
+import io
+import itertools
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from .._arrays.kinds import is_host_array
+from .._data.holders import PLAIN
+from .per_worker import PerWorker
+from .tables import is_table
+
+# These keep no state between calls, or lock it themselves. Nothing of theirs is looked into.
+_SAFE = frozenset(
+    "threading _thread queue _queue multiprocessing concurrent asyncio _asyncio _contextvars"
+    " weakref logging tqdm unittest _pytest devicestack h5py cupy jaxlib sentencepiece tiktoken"
+    " array _struct _abc _random random re".split()
+)
+# These libraries' own native objects are safe, but their Python objects may hold a user's.
+_SAFE_NATIVE = frozenset("builtins collections functools itertools typing numpy torch".split())
+# These crash if two threads are in them at once, even with different files.
+SINGLE_THREADED = frozenset(("netCDF4", "tables"))
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_CONTAINERS = (list, tuple, set, frozenset, deque)
+# The look takes the same time for a source of any size.
+_MAX_OBJECTS, _MAX_SCANNED, _MAX_FOLLOWED = 3000, 2048, 16
+
+
+def find(holder: Any, name: str) -> dict[str, Any]:
+    """Each handle that `holder` is or holds, by its path from `name`."""
+    return {path: value for path, value in reachable(holder, name) if _is_handle(value)}
+
+
+def library_of(value: Any) -> str:
+    """The package that a module, a class or an object's class comes from."""
+    cls = type(value)
+    if cls is types.ModuleType:
+        return str(value.__name__).partition(".")[0]
+    return str((value if issubclass(cls, type) else cls).__module__).partition(".")[0]
+
+
+def is_tied_to_thread(handle: Any) -> bool:
+    """Whether it is an SQLite connection or cursor that refuses every thread but its own."""
+    sqlite3 = sys.modules.get("sqlite3")
+    if sqlite3 is None or not isinstance(handle, (sqlite3.Connection, sqlite3.Cursor)):
+        return False
+    with ThreadPoolExecutor(1) as other:
+        return is_wrong_thread(
+            other.submit(getattr(handle, "connection", handle).cursor).exception()
+        )
+
+
+def is_wrong_thread(error: BaseException | None) -> bool:
+    return library_of(error) == "sqlite3" and "same thread" in str(error)
+
+
+def _is_handle(value: Any) -> bool:
+    cls: Any = type(value)
+    if cls in PLAIN:
+        return False
+    if library_of(value) in SINGLE_THREADED:
+        return True
+    if issubclass(cls, io.IOBase):
+        with contextlib.suppress(ValueError):  # it has been detached from its file
+            return not value.closed and value not in (sys.stdout, sys.stderr)
+    if cls is types.GeneratorType or (cls.__name__, library_of(cls)) == ("Tokenizer", "tokenizers"):
+        return True
+    if _is_opaque(value) or not _is_native(cls):
+        return False
+    # A native object that is only data can be pickled. One that stands for a resource cannot.
+    if cls not in _unpicklable:
+        try:
+            _unpicklable[cls] = value.__reduce_ex__(4) is None
+        except Exception:
+            _unpicklable[cls] = True
+    return _unpicklable[cls]
+
+
+_unpicklable: dict[type, bool] = {}
+
+
+@functools.lru_cache(1024)
+def _is_native(cls: type) -> bool:
+    """Whether it, or a base, is written in another language and is not known to be safe."""
+    own_types = [*vars(builtins).values(), *vars(types).values()]
+    for base in cls.__mro__:
+        made_by_class_statement = base.__flags__ & 0b11_1000_0000 == 0b10_0000_0000
+        if made_by_class_statement and not inspect.isbuiltin(vars(base).get("__new__")):
+            continue
+        # Extensions that do not name their module, as LMDB's and Pillow's, say "builtins" too.
+        if library_of(base) == "builtins" and not any(base is each for each in own_types):
+            return not base.__name__.startswith(("Imaging", "Font", "dict_", "pybind11"))
+        if library_of(base) not in _SAFE | _SAFE_NATIVE:
+            return not base.__name__.endswith(("FuncPtr", "function_or_method"))
+        if library_of(base) != "builtins":
+            return False
+    return False
+
+
+def _is_opaque(value: Any) -> bool:
+    if issubclass(type(value), (type, types.ModuleType)) or library_of(value) in _SAFE:
+        return True
+    return is_host_array(value) or is_table(value)
+
+
+def reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """`root` and what it holds, nearest first, each with its path. It runs no user's code."""
+    pending, seen = deque([(name, root)]), {id(root): root}
+    while pending:
+        path, value = pending.popleft()
+        yield path, value
+        if type(value) in PLAIN or len(seen) > _MAX_OBJECTS:
+            continue
+        for step, child in _children(value):
+            if type(child) in PLAIN or id(child) not in seen:
+                seen[id(child)] = child
+                pending.append((path + step, child))
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    cls = type(value)
+    if cls is PerWorker and (made := vars(value._local).get("object")) is not None:
+        shared = (each for _, each in reachable(made, "") if library_of(each) in SINGLE_THREADED)
+        yield from (("", each) for each in itertools.islice(shared, 1))
+    elif cls is types.FunctionType:
+        yield from _variables(value)
+    elif cls in (types.MethodType, types.BuiltinMethodType):
+        yield from (("", value.__self__), ("", getattr(value, "__func__", None)))
+    elif cls in (staticmethod, classmethod, property):
+        yield "", value.fget if cls is property else value.__func__
+    elif not _is_opaque(value):
+        if issubclass(cls, functools.partial):
+            yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+        if issubclass(cls, (dict, *_CONTAINERS)):
+            yield from _entries(value)
+        if cls.__module__ != "builtins":
+            yield from _attributes(value)
+
+
+def _entries(container: Any) -> Iterator[tuple[str, Any]]:
+    """A few from each end of a large container, passing over plain values."""
+    base: Any = next(each for each in (dict, *_CONTAINERS) if isinstance(container, each))
+    size = base.__len__(container)
+    ends: list[Any] = [enumerate(base.__iter__(container))]
+    if base is dict:
+        ends = [iter(dict.items(container)), reversed(dict.items(container))]
+    elif base is list:
+        ends.append(zip(itertools.count(size - 1, -1), list.__reversed__(container)))
+    for end in ends if size > _MAX_FOLLOWED else ends[:1]:
+        with contextlib.suppress(RuntimeError):  # another thread is changing it
+            pairs = itertools.islice(end, _MAX_SCANNED)
+            kept = (pair for pair in pairs if size <= _MAX_FOLLOWED or type(pair[1]) not in PLAIN)
+            yield from [(f"[{k!r}]", v) for k, v in itertools.islice(kept, _MAX_FOLLOWED)]
+
+
+def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    """Those of the object, of its slots, and of the program's own classes."""
+    with contextlib.suppress(AttributeError):
+        held = object.__getattribute__(value, "__dict__")
+        yield from [(f".{name}", each) for name, each in list(held.items())]
+    for cls in type(value).__mro__[:-1]:
+        is_programs = _is_programs(getattr(sys.modules.get(cls.__module__), "__file__", None))
+        if cls.__module__ != "builtins" and (is_programs or "__slots__" in vars(cls)):
+            for name, each in list(vars(cls).items()):
+                if type(each) is types.MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):  # an empty slot
+                        yield f".{name}", each.__get__(value)
+                elif is_programs and name != "__init__":
+                    yield f".{name}", each
+
+
+def _variables(function: Any) -> Iterator[tuple[str, Any]]:
+    """What a function has captured, its defaults, and the globals that the program's own use."""
+    found = dict(function.__kwdefaults__ or {}, defaults=function.__defaults__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    if _is_programs(function.__code__.co_filename):
+        with contextlib.suppress(ValueError):
+            found.update(inspect.getclosurevars(function).globals)
+    return ((f"'s {name}", each) for name, each in found.items())
+
+
+def _is_programs(file: str | None) -> bool:
+    """Whether code is the program's own, and not an installed library's."""
+    return not (file or "").startswith(_LIBRARY_FOLDERS)

@@ -1,0 +1,128 @@
+"""Let workers take turns in whichever of the source, transform and collate holds a handle."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import type_name
+from . import handles
+from .plan import Plan
+
+# Loaders that share a handle, as a training and a validation set may, must share a lock too.
+_locks: weakref.WeakValueDictionary[tuple[int, object], Any] = weakref.WeakValueDictionary()
+_registry = threading.RLock()
+THREAD_CURE = (
+    "An SQLite connection works only on the thread that opened it. Open it with"
+    " devicestack.per_worker(lambda: sqlite3.connect(path)), or pass workers=0."
+)
+
+
+class Turns:
+    """One pass's locks. Each of the three roles is looked at before its first call, and after."""
+
+    def __init__(self, plan: Plan) -> None:
+        holders = {"source": plan.source.data, "transform": plan.transform, "collate": plan.collate}
+        self._holders = {role: each for role, each in holders.items() if each is not None}
+        self._indexable, self._workers = plan.source.indexable, plan.workers
+        self._own = threading.RLock()
+        self.shared = threading.RLock()
+        self.serial: set[str] = set()  # the roles that are called by one thread at a time
+        self._unseen: set[str] = set()  # the roles that may yet open a handle in their first call
+        self._found: dict[str, dict[str, Any]] = {}
+        self.warnings: list[str] = []
+        self.tied = False  # whether a handle works on the consumer's thread alone
+        self.first_done = threading.Event()  # no other sample is begun before the first is loaded
+        if plan.workers and plan.thread_safe is None:
+            self._unseen.update(role for role in self._holders if not self._look(role))
+        elif plan.workers and not plan.thread_safe:
+            self._serialise(set(self._holders), list(self._holders.values()))
+        if not self._unseen:
+            self.first_done.set()
+
+    def needs_consumer(self) -> bool:
+        """Whether to load on the consumer's thread, which alone outlives the pass.
+
+        A source that opens an SQLite connection at its first sample will need it in the next pass.
+        """
+        if self.tied or not self._indexable or "source" not in self._unseen:
+            return self.tied
+        reached = handles.reachable(self._holders["source"], "")
+        return any(handles.library_of(each) == "sqlite3" for _, each in reached)
+
+    def guard(self, role: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`function`, or where that is needed a version of it that waits for its turn."""
+        if role in self._unseen or role in self.serial:
+            return functools.partial(self._call, role, function)
+        return function
+
+    def in_turn(self, call: Callable[[], Any]) -> Any:
+        """Open or close a worker's own object, which may be from a single-threaded library."""
+        with self.shared if self.serial else contextlib.nullcontext():
+            return call()
+
+    def _call(self, role: str, function: Callable[[Any], Any], argument: Any) -> Any:
+        if role not in self._unseen and role not in self.serial:
+            return function(argument)
+        with self._own, self.shared:
+            result = function(argument)
+            if role in self._unseen:
+                self._look(role)
+                self._unseen.discard(role)
+            if role == "source" and role in self.serial and "item" not in self._found:
+                # A member of an archive, or an image not yet decoded, goes on using the handle.
+                self._found["item"] = handles.find(result, "item")
+                self.serial.update(self._holders if self._found["item"] else ())
+            return result
+
+    def _look(self, role: str) -> bool:
+        """Whether there is nothing more to find out about the role."""
+        found = self._found[role] = handles.find(self._holders[role], role)
+        tied = next(filter(handles.is_tied_to_thread, found.values()), None)
+        if role == "source" and not self._indexable and tied is None:
+            return True  # one thread reads it, which matters only if another role shares a handle
+        if not found:
+            return False
+        roles = {role}
+        if {*map(id, found.values())} & {*map(id, self._found["source"].values())}:
+            roles.add("source")
+        self._serialise(roles, list(found.values()))
+        self.tied |= tied is not None
+        path, handle = next(each for each in found.items() if tied is None or each[1] is tied)
+        if self._workers > 1 or tied is not None:
+            self.warnings.append(_advice(role, path, handle, tied is not None))
+        return True
+
+    def _serialise(self, roles: set[str], shared: list[Any]) -> None:
+        names = [handles.library_of(each) for each in shared]
+        keys: list[object] = [name for name in names if name in handles.SINGLE_THREADED]
+        keys += map(id, shared)
+        with _registry:
+            known = (_locks.get((os.getpid(), key)) for key in keys)
+            self.shared = next(filter(None, known), self.shared)
+            _locks.update({(os.getpid(), key): self.shared for key in keys})
+        self.serial |= roles
+
+
+def _advice(role: str, path: str, handle: Any, tied: bool) -> str:
+    library = handles.library_of(handle)
+    if tied:
+        return f"{path} is a {type_name(handle)}, so batches load without workers. {THREAD_CURE}"
+    if library in handles.SINGLE_THREADED:
+        reason = f"{path} is from {library}, which crashes if two threads use it at once"
+        cure = "Even per_worker cannot help: to load in parallel, make a DataLoader the source."
+    else:
+        reason = f"{path} is a {type_name(handle)}, which threads may not be able to share"
+        cure = (
+            "To load in parallel, open it with devicestack.per_worker(lambda: ...), or pass"
+            " thread_safe=True if sharing it is safe."
+        )
+    return (
+        f"{reason}. So the {role} is called by one worker at a time. {cure} To keep this"
+        " without the warning, pass thread_safe=False."
+    )
