@@ -47,6 +47,7 @@ _LAZY = {
     "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
     "._parallel": ("gather", "map_devices", "replicate", "split_and_load"),
+    "._libraries.steer": ("steer",),
     "._loader.loader": ("DeviceLoader",),
     "._loader.per_worker": ("per_worker",),
     "._loader.sample": ("sample_rng",),
@@ -84,6 +85,7 @@ if TYPE_CHECKING:
     )
     from ._hardware.lists import resolve_devices
     from ._hardware.memory import MemoryInfo, emptiest_gpu, memory_info
+    from ._libraries.steer import steer
     from ._loader.loader import DeviceLoader
     from ._loader.per_worker import per_worker
     from ._loader.sample import sample_rng
@@ -158,6 +160,7 @@ __all__ = [
     "sample_rng",
     "set_default_device",
     "split_and_load",
+    "steer",
     "to_cpu",
     "to_device",
     "to_gpu",

@@ -16,7 +16,7 @@ SOURCE = ROOT / "src" / "devicestack"
 LAYERS = [
     ["_errors", "_checks", "_names", "_data", "_typing", "_hints", "_waiting"],
     ["_backends"],
-    *([f"_core.{name}"] for name in ("stack", "thread", "streams", "carry", "loops")),
+    *([f"_core.{name}"] for name in ("stack", "py311", "thread", "streams", "carry", "loops")),
     ["_core"],
     ["_hardware"],
     ["_arrays", "_threads", "_libraries"],

@@ -9,7 +9,7 @@ WAITS = {
     "the consumer's wait for a copy": ("memory.CudaMemory.wait", None, "loader/test_staging.py"),
     "a copy's wait for its block": ("memory._follow_allocation", None, "loader/test_staging.py"),
     "the wait for a job's results": ("memory.CudaMemory.finish", None, _RESULTS),
-    "the order of a new stream": ("streams.CudaStreams.order", None, "threads/test_streams.py"),
+    "the order of a new stream": ("events.order", None, "threads/test_streams.py"),
     "the wait for PyTorch's stream": ("streams.CudaStreams.order", None, _CONVERTED),
     "the submitter's streams": ("streams.CudaStreams.in_use", {}, "threads/test_streams.py"),
 }

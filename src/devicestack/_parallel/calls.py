@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import threading
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -15,8 +14,8 @@ from .._core.carry import Handoff
 from .._core.device import Device
 from .._errors import quote, type_name
 from .._hardware.lists import device_list
-from .._threads.starting import bare
 from .._typing import DevicesLike
+from .workers import run_side_by_side
 
 T = TypeVar("T")
 
@@ -25,6 +24,8 @@ def map_devices(
     fn: Callable[..., T], devices: DevicesLike, *per_device_args: Iterable[Any]
 ) -> list[T]:
     """Call `fn` once for each device, side by side, each call in its device's scope.
+
+    The threads are kept for later calls, because CuPy caches plans and handles by thread.
 
     Parameters
     ----------
@@ -55,7 +56,7 @@ def map_devices(
     targets = device_list(devices)
     columns = [_column(at, each, len(targets)) for at, each in enumerate(per_device_args)]
     handoff = Handoff(contextvars.copy_context(), beside=True)
-    # Neither belongs to a thread object, which a traceback would tie into a cycle with its arrays.
+    # Only this function holds these, so that a traceback cannot tie their arrays into a cycle.
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
 
@@ -68,17 +69,8 @@ def map_devices(
                 traceback.clear_frames(error.__traceback__)
             errors[row] = error
 
-    started = []
     try:
-        try:
-            for row, device in enumerate(targets):
-                name = f"devicestack-map-{device}"
-                thread = threading.Thread(None, call, name, (row, device), daemon=True)
-                bare(thread.start)
-                started.append(thread)
-        finally:
-            for thread in started:
-                thread.join()
+        run_side_by_side([(d, functools.partial(call, row, d)) for row, d in enumerate(targets)])
         if errors:
             message = f"{len(errors)} of {len(targets)} devices failed"
             raise BaseExceptionGroup(message, [errors[row] for row in sorted(errors)])

@@ -1,150 +1,102 @@
-"""`patch_threads`: carry scopes to the threads and pools that other code owns."""
+"""`patch_threads`: put patches on other code's threads and pools, and take them off again.
+
+`wrappers` has what each library needs.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures.thread
+import contextlib
 import functools
-import inspect
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
-from .._core.carry import Job
 from . import greenlets
 from .importing import ImportWatcher
-from .starting import bare, start_carrying, starting
+from .wrappers import LIBRARIES, Wrapper
 
-Method = Callable[..., Any]
-_POOL_WORKER = concurrent.futures.thread._worker
 _lock = threading.RLock()
 
 
-class ThreadPatches:
+class _Patches:
     """The patches in force, and how many calls of `patch_threads` want them."""
 
     def __init__(self) -> None:
-        self.holders = 0
-        self._undos: list[Callable[[], None]] = []
-        self._watcher = ImportWatcher(_LIBRARIES, self._patch_module)
+        self._holders = 0
+        self._undos = contextlib.ExitStack()
 
     def hold(self) -> None:
-        self.holders += 1
-        if self.holders == 1:
-            self.wrap(threading.Thread, "start", _start)
-            self.wrap(concurrent.futures.ThreadPoolExecutor, "submit", _submit)
-            self._undos.append(greenlets.follow())
-            self._watcher.start()
+        self._holders += 1
+        if self._holders > 1:
+            return
+        try:
+            self._undos.callback(greenlets.follow())
+            watcher = ImportWatcher(LIBRARIES, self._patch_library)
+            self._undos.callback(watcher.stop)
+            watcher.start()
+        except BaseException:
+            self.release()
+            raise
 
     def release(self) -> None:
-        self.holders -= 1
-        if not self.holders:
-            self._watcher.stop()
-            while self._undos:
-                self._undos.pop()()
+        self._holders -= 1
+        if not self._holders:
+            self._undos.close()
 
-    def _patch_module(self, name: str, module: Any) -> None:
-        if self.holders:
-            _LIBRARIES[name](self, module)
-
-    def on_undo(self, action: Callable[[], None]) -> None:
-        self._undos.append(action)
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[[Method], Method]) -> None:
-        """Replace a method. If another library wraps it later, ours stays, and does nothing."""
-        own = vars(owner).get(name)
-
-        def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(super(owner, self), name)(*args, **kwargs)
-
-        original = getattr(own, "__func__", own) or functools.wraps(getattr(owner, name))(inherited)
-        ours: Any = functools.wraps(original)(wrapper(original))
-        ours = classmethod(ours) if isinstance(own, classmethod) else ours
-
-        def undo() -> None:
-            if vars(owner).get(name) is ours:
-                delattr(owner, name) if own is None else setattr(owner, name, own)
-
-        setattr(owner, name, ours)
-        self._undos.append(undo)
+    def _patch_library(self, name: str, module: Any) -> None:
+        """Patch all of it, or none."""
+        if not self._holders:
+            return
+        try:
+            with contextlib.ExitStack() as undos:
+                LIBRARIES[name](module, functools.partial(_wrap, undos), undos)
+                self._undos.push(undos.pop_all())
+        except AttributeError as error:
+            warnings.warn(
+                f"patch_threads() does not know this version of {name.partition('.')[0]} ({error}),"
+                " so scopes will not reach its threads. Give them functions made with bind().",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
-def _job(function: Any) -> Any:
-    wraps = _patches.holders and type(function) is not Job and callable(function)
-    return Job(function) if wraps else function
+def _wrap(undos: contextlib.ExitStack, owner: Any, name: str, wrapper: Wrapper) -> None:
+    """Replace a method, or a module's function, by `wrapper(original, *its arguments)`."""
+    own = vars(owner).get(name)
+    is_classmethod = isinstance(own, classmethod)
+    # Not `own` itself: a tracer may have put a descriptor there, which must be bound to work.
+    found = own.__func__ if isinstance(own, classmethod) else getattr(owner, name)
+    active = True
 
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Looked up at each call, since another library may patch the base class later."""
+        return getattr(super(owner, self), name)(*args, **kwargs)
 
-def _start(start: Method) -> Method:
-    def carrying(self: threading.Thread) -> None:
-        if not _patches.holders or starting.workers or self.ident is not None:
-            start(self)
-        elif getattr(self, "_target", None) is _POOL_WORKER:  # cheaper than a `bare` submit
-            bare(start, self)
+    original: Callable[..., Any] = inherited if own is None else found
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    functools.update_wrapper(patched, found, updated=())
+    ours: Any = classmethod(patched) if is_classmethod else patched
+
+    def undo() -> None:
+        """If another library has wrapped ours meanwhile, ours stays, and does nothing."""
+        nonlocal active
+        active = False
+        if vars(owner).get(name) is not ours:
+            return
+        if own is None:
+            delattr(owner, name)
         else:
-            start_carrying(self, functools.partial(start, self), whole=False)
+            setattr(owner, name, own)
 
-    return carrying
-
-
-def _starts_workers(method: Method) -> Method:
-    return lambda *args, **kwargs: bare(method, *args, **kwargs)
+    setattr(owner, name, ours)
+    undos.callback(undo)
 
 
-def _submit(submit: Method) -> Method:
-    def carrying(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _patches.holders and type(fn) is not Job and not starting.workers:
-            fn = Job(fn)
-        return submit(self, fn, *args, **kwargs) if args or kwargs else submit(self, fn)
-
-    return carrying
-
-
-def _submit_and_start(submit: Method) -> Method:
-    return lambda self, fn, *args, **kwargs: bare(submit, self, _job(fn), *args, **kwargs)
-
-
-def _carry_named(submit: Method) -> Method:
-    """Callbacks are jobs too: joblib submits each next batch from one."""
-    signature = inspect.signature(submit)
-
-    def carrying(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        for name in bound.arguments.keys() & {"func", "callback", "error_callback"}:
-            bound.arguments[name] = _job(bound.arguments[name])
-        return submit(*bound.args, **bound.kwargs)
-
-    return carrying
-
-
-def _multiprocessing(patches: ThreadPatches, module: Any) -> None:
-    patches.wrap(module.ThreadPool, "__init__", _starts_workers)
-    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
-        patches.wrap(module.ThreadPool, name, _carry_named)
-
-
-def _anyio(patches: ThreadPatches, module: Any) -> None:
-    patches.wrap(module.AsyncIOBackend, "run_sync_in_worker_thread", _carry_named)
-    patches.wrap(module.WorkerThread, "start", _starts_workers)
-
-
-def _trio(patches: ThreadPatches, module: Any) -> None:
-    """AnyIO's other back end uses this pool too."""
-    patches.wrap(module.ThreadCache, "start_thread_soon", _submit_and_start)
-
-
-def _gevent(patches: ThreadPatches, module: Any) -> None:
-    greenlets.watch()
-    module.Greenlet.add_spawn_callback(greenlets.inherit)
-    patches.on_undo(lambda: module.Greenlet.remove_spawn_callback(greenlets.inherit))
-
-
-_LIBRARIES = {
-    "multiprocessing.pool": _multiprocessing,
-    "anyio._backends._asyncio": _anyio,
-    "trio._core._thread_cache": _trio,
-    "greenlet": lambda patches, module: greenlets.watch(),
-    "gevent.greenlet": _gevent,
-}
-_patches = ThreadPatches()
+_patches = _Patches()
 
 
 class Patch:
@@ -174,14 +126,20 @@ def patch_threads() -> Patch:
 
     A `threading.Thread` then starts with the scopes of whoever calls `start`. A job gets its
     submitter's in `concurrent.futures`, `multiprocessing.pool.ThreadPool`, AnyIO and Trio, and
-    greenlets keep their own GPU across a switch. That holds for pools made earlier and libraries
-    imported later. No other context variable is carried, and it does not start CUDA.
+    greenlets keep their own GPU across a switch. An event loop is hooked when another thread gives
+    it work from a GPU scope. That holds for pools made earlier and libraries imported later. No
+    other context variable is carried, and it does not start CUDA.
 
     Returns
     -------
     object
         Its `undo()`, or the end of a `with`, takes the patches off again. After several calls
         they stay on until each has been undone.
+
+    Warns
+    -----
+    RuntimeWarning
+        For a version of a library that it does not know, which it leaves alone.
 
     Examples
     --------

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -48,10 +50,10 @@ def start_carrying(thread: threading.Thread, start: Callable[[], None], whole: b
         attributes.pop("run", None)
         attributes.update(before)
 
-    def run_once() -> None:
+    def run_once(self: threading.Thread) -> None:
         put_back()
         if whole:
-            handoff.run(run)
+            handoff.run(functools.partial(_with_variables, contextvars.copy_context(), run))
             return
         variable.set(handoff.top)
         with contextlib.suppress(DeviceUnavailableError):  # the thread may need no GPU
@@ -61,9 +63,18 @@ def start_carrying(thread: threading.Thread, start: Callable[[], None], whole: b
         finally:
             handoff.end()
 
-    attributes["run"] = run_once
+    # A bound method, as other libraries expect: Sentry calls its `__func__` with the thread.
+    attributes["run"] = types.MethodType(run_once, thread)
     try:
         bare(start) if whole else start()
     except RuntimeError:
         put_back()
         raise
+
+
+def _with_variables(wrappers: contextvars.Context, run: Callable[[], None]) -> None:
+    """What a tracer's wrapper has set on the new thread beats what the starter's context holds."""
+    for each, value in wrappers.items():
+        if each is not variable:
+            each.set(value)
+    run()

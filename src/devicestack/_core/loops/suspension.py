@@ -1,7 +1,17 @@
 """Notice the end of one task step that no hook surrounds.
 
-That is the step which installs a wrapping hook, a step that was queued before it, or the first
-step of a task made with `Task(eager_start=True)`.
+uvloop is hooked by wrapping each callback as it is scheduled, which misses the steps that are
+running or queued already:
+
+    async def first():
+        with device(1):              # this installs the hook, in the middle of a step
+            await asyncio.sleep(0)
+
+    await asyncio.gather(first(), second())
+
+`second` was queued before the hook, so nothing would take the thread off GPU 1 before it runs. So
+the interpreter is asked to report that one suspension of `first`. The first step of a task made
+with `Task(eager_start=True)` needs the same, on any loop.
 """
 
 from __future__ import annotations
@@ -14,6 +24,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from .. import py311
+
 _watched: dict[FrameType, Callable[[], None]] = {}
 _lock = threading.RLock()
 
@@ -25,10 +37,7 @@ def when_suspended(task: asyncio.Task[Any], action: Callable[[], None]) -> None:
         return
     _watched[frame] = action
     if not _monitor(frame.f_code):
-        if sys.getprofile() is None or callable(sys.getprofile()):
-            _profile(frame)
-        else:  # cProfile, which Python code cannot call
-            _trace(frame)
+        py311.when_frame_suspends(frame, lambda: _ended(frame))
 
 
 def _outermost_frame(task: asyncio.Task[Any]) -> FrameType | None:
@@ -49,44 +58,6 @@ def _ended(frame: FrameType) -> bool:
     if action is not None:
         action()
     return action is not None
-
-
-def _profile(frame: FrameType) -> None:
-    theirs = sys.getprofile()
-
-    def profile(current: FrameType, event: Any, argument: Any) -> None:
-        if current is frame and event == "return":
-            sys.setprofile(theirs)
-            _ended(frame)
-        if theirs is not None:
-            theirs(current, event, argument)
-
-    sys.setprofile(profile)
-
-
-def _trace(frame: FrameType) -> None:
-    tracer, theirs = sys.gettrace(), frame.f_trace
-
-    def on_call(current: FrameType, event: Any, argument: Any) -> Any:
-        if tracer is None:
-            return None
-        local = tracer(current, event, argument)
-        sys.settrace(on_call)  # coverage's tracer installs itself whenever it is called
-        return local
-
-    def in_frame(current: FrameType, event: Any, argument: Any) -> Any:
-        nonlocal theirs
-        if theirs is not None:
-            theirs = theirs(current, event, argument) or theirs
-        if event != "return":
-            return in_frame
-        frame.f_trace = theirs
-        sys.settrace(tracer)
-        _ended(frame)
-        return theirs
-
-    frame.f_trace = in_frame
-    sys.settrace(on_call)
 
 
 if sys.version_info >= (3, 12):

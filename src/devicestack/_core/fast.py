@@ -1,0 +1,194 @@
+"""Every short cut in the library. With DEVICESTACK_PLAIN=1 this file is not imported.
+
+It defines no behaviour. Each function here replaces a plain one, does the ordinary case with the
+calls written out, and hands every other case to the plain one before it has changed anything.
+Ordinary means real CUDA, a thread that has a GPU already, no stream, and no `steer`.
+"""
+
+from __future__ import annotations
+
+import os
+from sys import _getframe, modules
+
+from .. import _backends
+from . import exits, loops, scope
+from .block import Enterable
+from .choice import cache
+from .device import Device, DummyDevice
+from .entry import abandon, finish_below, leave
+from .loops.step import Hook
+from .scope import Scope
+from .stack import CLOSED, OPEN, Frame, process, variable
+from .thread import Undo, followers, local
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_get, _set, _reset = variable.get, variable.set, variable.reset
+_cuda = _backends.cuda
+_plain_device, _plain_step = scope.device, Hook.step
+
+# Asking for the thread's CUDA context costs what asking for its GPU does, and also shows when it
+# has none. So these are CUDA's two calls, and the GPU of each context that has been seen.
+_context: Any = int
+_set_gpu: Any = int
+_gpu_of: dict[int, int] = {}
+
+
+def _learn() -> None:
+    global _context, _set_gpu
+    if _backends.active is _cuda and _cuda.has_context():
+        _context, gpu_of_context, _set_gpu = _cuda.bare_calls()
+        _gpu_of[_context()] = gpu_of_context()
+
+
+def _forget() -> None:
+    global _context, _set_gpu
+    _context = _set_gpu = int  # harmless in a child, which has lost its GPUs
+    _gpu_of.clear()
+
+
+def device(spec: Any, stream: Any = None) -> Scope:
+    if stream is None and (type(spec) is str or type(spec) is int) and spec in cache:
+        new = Scope()
+        new._choice = cache[spec]
+        new._stream = None
+        new._entries = {}
+        return new
+    return _plain_device(spec, stream)
+
+
+def __enter__(self: Any) -> Any:
+    chosen = self._choice if type(self) is Scope and self._stream is None else self
+    if chosen is DummyDevice and not followers:
+        frame = Frame()
+        frame.parent = parent = _get()
+        frame.scope = self
+        frame.device = chosen
+        if parent.gpu is not None or parent.streams:
+            frame.gpu, frame.streams = parent.gpu, parent.streams
+        frame.owner = _getframe(1)
+        frame.state = OPEN
+        frame.token = _set(frame)
+        if not (loops.in_task() if "trio" in modules else loops.asyncio_loop()):
+            self._entries[frame] = None
+        return chosen
+    if type(chosen) is not Device or followers or process.unread or _backends.active is not _cuda:
+        return self._enter(_getframe(1))
+    gpu, parent = chosen.id, _get()
+    if parent.streams or gpu not in _cuda.bound or _context() not in _gpu_of:
+        _learn()
+        return self._enter(_getframe(1))
+    frame = Frame()
+    frame.parent = parent
+    frame.scope = self
+    frame.device = chosen
+    frame.gpu = gpu
+    frame.binds_gpu = True
+    frame.owner = _getframe(1)
+    frame.state = OPEN
+    frame.token = _set(frame)
+    try:
+        frame.undo = undo = Undo(local.thread, _gpu_of[_context()])
+        if undo.gpu != gpu:
+            _set_gpu(gpu)
+        frame.hook = hook = loops.cover(undo)
+    except BaseException:
+        abandon(frame)
+        raise
+    if hook is None:
+        self._entries[frame] = None
+    return chosen
+
+
+def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
+    frame = _get()
+    if kind is not None or frame.scope is not self or frame.owner is not _getframe(1):
+        return exits.close(self, _getframe(1))
+    undo = frame.undo
+    if followers or (undo is not None and not _is_only_a_gpu(undo, frame)):
+        return None if leave(frame) else exits.close(self, _getframe(1))
+    try:
+        _reset(frame.token)
+    except (TypeError, ValueError, RuntimeError):
+        return exits.close(self, _getframe(1))
+    frame.state = CLOSED
+    frame.owner = frame.token = None
+    self._entries.pop(frame, None)
+    if undo is not None:
+        _set_gpu(undo.gpu)
+    parent = frame.parent
+    if parent.state is not OPEN or parent.above_pending:
+        finish_below(frame)
+
+
+def _is_only_a_gpu(undo: Undo, frame: Frame) -> bool:
+    """Whether setting the GPU is all that it takes to leave `frame`."""
+    return (
+        undo.backend is _cuda
+        and undo.gpu is not None
+        and undo.default_gpu == process.gpu
+        and undo.streams is local.thread.streams
+        and frame.own_stream is None
+        and _set_gpu is not int
+    )
+
+
+def step(hook: Hook, top: Frame, callback: Any, *args: Any) -> Any:
+    gpu = top.gpu
+    if gpu is None or top.streams or followers or hook.running is not None:
+        return _plain_step(hook, top, callback, *args)
+    try:
+        home = _gpu_of[_context()] if _backends.active is _cuda else _gpu_of[-1]
+        _set_gpu(gpu)
+    except Exception:
+        home = None
+    if home is None:
+        _learn()
+        return _plain_step(hook, top, callback, *args)
+    hook.running = callback
+    try:
+        return callback(*args) if args else callback()
+    finally:
+        hook.running = None
+        if hook.undo is None:
+            _set_gpu(home)
+        else:  # the step has moved the thread itself
+            hook.undo = hook.undo.with_gpu(home)
+            hook.end()
+
+
+def wrap_call_soon(hook: Hook, loop: Any, bare: Any, wrapped: Any) -> Any:
+    """A task schedules each of its steps through this, so it makes no object for the callback."""
+    in_debug_mode = loop.get_debug
+
+    def run(callback: Any, *args: Any) -> None:
+        try:
+            step(hook, _get(), callback, *args) if args else step(hook, _get(), callback)
+        except Exception:
+            run.__qualname__ = repr(callback)  # the loop reports the error under this name
+            raise
+
+    def call_soon(callback: Any, *args: Any, context: Any = None) -> Any:
+        if in_debug_mode():
+            return wrapped(callback, *args, context=context)
+        if args:
+            return bare(run, callback, *args, context=context)
+        return bare(run, callback, context=context)
+
+    return call_soon
+
+
+device.__doc__, device.__annotations__ = _plain_device.__doc__, _plain_device.__annotations__
+vars(device)["__wrapped__"] = _plain_device  # where `inspect` and `typing` look
+for _owner, _function in (
+    (scope, device),
+    (Enterable, __enter__),
+    (Enterable, __exit__),
+    (Hook, step),
+    (Hook, wrap_call_soon),
+):
+    setattr(_owner, _function.__name__, _function)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,68 @@
+"""`with device(None):` matches the thread to the stack as it is, and pushes nothing."""
+
+from __future__ import annotations
+
+from sys import _getframe
+
+from . import loops
+from .choice import current
+from .exits import by_hand
+from .stack import Frame, variable, wanted
+from .thread import followers, local
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .device import Device
+    from .thread import Undo
+
+
+class _Entry:
+    def __init__(self, top: Frame) -> None:
+        self.top = top
+        self.gpu = wanted(top)
+        self.undo: Undo = local.thread.match(top)
+
+    def leave(self) -> None:
+        thread, top = local.thread, variable.get()
+        if self.undo.thread is not thread:
+            return
+        # If entering moved nothing, the undo may lead into a scope that has closed since.
+        if top is self.top or self.undo.gpu != self.gpu:
+            thread.restore(self.undo)
+        if wanted(top) != self.gpu or (followers and top is not self.top):  # `use()` outlasts it
+            thread.match(top)
+
+
+class Rebind:
+    """With no frame to hold its undos, it keeps them itself, by the code that entered."""
+
+    def __init__(self) -> None:
+        self._open: dict[Any, list[_Entry]] = {}
+
+    def __enter__(self) -> Device:
+        device, top = current(), variable.get()
+        if wanted(top) is not None or followers:
+            entry = _Entry(top)
+            self._open.setdefault(_getframe(1), []).append(entry)
+            loops.cover(entry.undo)
+        return device
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        owner = self._owner(_getframe(1))
+        if owner is not None:
+            entry = self._open[owner].pop()
+            if not self._open[owner]:
+                del self._open[owner]
+            entry.leave()
+
+    def _owner(self, caller: Any) -> Any:
+        """Whose entry an exit from `caller` closes. None if its entry had nothing to do."""
+        if caller in self._open:
+            return caller
+        if by_hand(caller):  # an `ExitStack` takes this thread's newest that is no `with`
+            for owner, entries in reversed(self._open.copy().items()):
+                if entries and entries[-1].undo.thread is local.thread and by_hand(owner):
+                    return owner
+        return None

@@ -1,0 +1,73 @@
+"""`dev.use()`: replace the innermost scope's device, or set the context's default.
+
+Other contexts may share a frame, so it is never changed in place. A new frame takes its place in
+this context's stack, and takes over its exit.
+"""
+
+from __future__ import annotations
+
+from . import loops
+from .entry import enter, owns
+from .stack import CLOSED, Frame, new_frame, new_root, variable, wanted
+from .thread import followers, local
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .device import Device
+
+
+def use(device: Device) -> None:
+    top = old = variable.get()
+    above = []  # the frames of `@device(None)` generators, which have no device to replace
+    while old.scope is None and old.parent is not None:
+        if owns(old):
+            above.append(old)
+        old = old.parent
+
+    if old.parent is None:
+        new = new_root(device)
+        new.owner = local.thread  # `carry.Job` knows a pool's initializer by this
+    else:
+        new = new_frame(old.parent, old.scope, device)
+    if new.binds_gpu:
+        new.streams = old.streams
+
+    undo = None
+    if new.binds_gpu or wanted(new) not in (None, wanted(top)) or followers:
+        undo = local.thread.match(new)
+        new.hook = loops.cover(undo)
+    if owns(old):
+        new.owner, new.state, new.token = old.owner, old.state, old.token
+        new.undo = old.undo or undo
+        new.own_stream = old.own_stream
+        new.binds_gpu = new.binds_gpu or old.binds_gpu
+        new.above_pending = old.above_pending
+        _retire(old, new)
+    variable.set(new)
+    for frame in reversed(above):
+        reopen(frame)
+
+
+def reopen(old: Frame) -> None:
+    """Open a copy of a frame on the present top, as this context's and this thread's own."""
+    if old.scope is None:
+        new = pass_through(variable.get())
+    else:
+        new = new_frame(variable.get(), old.scope, old.device, old.own_stream)
+    enter(new, old.owner)
+    _retire(old, new)
+
+
+def pass_through(parent: Frame) -> Frame:
+    """The frame of a `@device(None)` generator: it chooses nothing, and binds what is in force."""
+    frame = new_frame(parent, None, None)
+    frame.binds_gpu = wanted(frame) is not None
+    return frame
+
+
+def _retire(old: Frame, new: Frame) -> None:
+    old.state = CLOSED
+    old.owner = old.token = None
+    if old.scope is not None and old in old.scope._entries:
+        old.scope._entries.pop(old, None)
+        old.scope._entries[new] = None

@@ -1,0 +1,153 @@
+"""Learn when queued GPU work has ended, with a bounded number of threads.
+
+A stream finishes its work in order, so one thread serves every wait on it: it sleeps until the
+oldest is over, then the next. If more streams are busy than there are such threads, one more
+thread polls the rest, so a slow stream never delays another's wait.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from .. import _backends
+from .thread import local, on_gpu
+
+MAX_SLEEPERS = 32
+_POLL_SECONDS = 0.001
+
+
+class Work:
+    """What had been queued on one stream at some moment. `mark` is None if that was nothing."""
+
+    def __init__(self, gpu: int, line: object = None, mark: Any = None) -> None:
+        self.gpu = gpu
+        self.line = line  # the same for all work on one stream
+        self.mark = mark
+        self.error: BaseException | None = None  # if CUDA failed while a thread waited for it
+
+    def block(self) -> None:
+        """Block this thread until it has ended."""
+        if self.mark is not None:
+            self.mark.synchronize()
+
+    async def wait(self) -> None:
+        from .._waiting import until
+
+        try:
+            await until(self.subscribe, None)
+        finally:
+            _watcher.remove(self)
+        if self.error is not None:
+            raise self.error
+
+    def subscribe(self, callback: Callable[[], None]) -> bool:
+        """Have another thread call `callback` at its end. True, and no call, if that has come."""
+        if self.mark is not None:
+            _watcher.add(self, callback)
+        return self.mark is None
+
+
+def queued_work(gpu: int, stream: Any = None) -> Work:
+    """What is queued now on `stream`, by default the GPU's current one."""
+    if gpu < 0:
+        return Work(gpu)
+    with on_gpu(gpu):
+        owner = _backends.active.streams()
+        if owner is None:
+            return Work(gpu)
+        stream = stream or owner.current(gpu)
+        mark = owner.mark(gpu, stream, sleeping=True)
+        thread = threading.get_ident() if owner.is_per_thread(stream) else None
+        return Work(gpu) if mark.done else Work(gpu, (gpu, stream.ptr, thread), mark)
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._lines: dict[object, OrderedDict[Work, Callable[[], None]]] = {}
+        self._unserved: dict[object, None] = {}  # the lines that have no sleeper, oldest first
+        self._sleepers = 0
+        self._polling = False
+
+    def add(self, work: Work, callback: Callable[[], None]) -> None:
+        with self._lock:
+            if work.line not in self._lines:
+                if self._sleepers < MAX_SLEEPERS:
+                    _start(self._sleep, work.line)
+                    self._sleepers += 1
+                else:
+                    if not self._polling:
+                        _start(self._poll)
+                        self._polling = True
+                    self._unserved[work.line] = None
+                self._lines[work.line] = OrderedDict()
+            self._lines[work.line][work] = callback
+
+    def remove(self, work: Work) -> Callable[[], None] | None:
+        with self._lock:
+            line = self._lines.get(work.line)
+            return line.pop(work, None) if line else None
+
+    def _sleep(self, line: object) -> None:
+        while True:
+            with self._lock:
+                work = next(iter(self._lines.get(line, ())), None)
+                if work is None:
+                    self._lines.pop(line, None)
+                    if not self._unserved:
+                        self._sleepers -= 1
+                        return
+                    line = next(iter(self._unserved))
+                    del self._unserved[line]
+                    continue
+            self._report(work, block=True)
+
+    def _poll(self) -> None:
+        while True:
+            with self._lock:
+                for line in [line for line in self._unserved if not self._lines[line]]:
+                    del self._unserved[line], self._lines[line]
+                oldest = [next(iter(self._lines[line])) for line in self._unserved]
+                if not oldest:
+                    self._polling = False
+                    return
+            ended = [self._report(work, block=False) for work in oldest]
+            if not any(ended):
+                time.sleep(_POLL_SECONDS)
+
+    def _report(self, work: Work, block: bool) -> bool:
+        """Call the work's callback if it has ended, and say whether it has."""
+        try:
+            local.thread.move(work.gpu)  # asking with no CUDA context would create one on GPU 0
+            if block:
+                work.block()
+            elif not work.mark.done:
+                return False
+        except Exception as error:
+            work.error = error
+        callback = self.remove(work)
+        if callback is not None:
+            callback()
+        return True
+
+
+def _start(serve: Callable[..., None], *args: object) -> None:
+    """Start a thread that has none of its starter's scopes."""
+    thread = threading.Thread(None, serve, "devicestack-wait", args, daemon=True)
+    contextvars.Context().run(thread.start)
+
+
+def _forget_threads() -> None:
+    global _watcher
+    _watcher = _Watcher()
+
+
+_watcher = _Watcher()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
