@@ -10,13 +10,20 @@ from dataclasses import dataclass
 from typing import Any, assert_type
 
 import numpy
+from numpy.typing import NDArray
 
 import devicestack as ds
+from devicestack import xp
 
 
 @dataclass
 class Layer:
     weight: Any
+
+
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: object
 
 
 @ds.device("cuda:1", stream="new")
@@ -43,6 +50,15 @@ assert_type(ds.bind(name)(1, digits=2), str)
 assert_type(ds.to_gpu(Layer(1)), Layer)
 assert_type(ds.to_device({"a": Layer(1)}, 0), dict[str, Layer])
 assert_type(ds.to_gpu(numpy.ones(1)), Any)
+assert_type(ds.to_gpu(Tensor()), Tensor)
+assert_type(ds.to_cpu((Tensor(), 1)), tuple[Tensor, int])
+host: NDArray[numpy.int8] = numpy.ones(1, numpy.int8)
+assert_type(ds.to_cpu(host), NDArray[numpy.int8])
+assert_type(ds.split_and_load(Layer(1), "0,1"), list[Layer])
+assert_type(ds.gather([{"a": Tensor()}]), dict[str, Tensor])
+assert_type(xp.zeros(3, xp.float32, device=1), NDArray[numpy.float32])
+assert_type(xp.asarray([1], device="cuda:1"), NDArray[Any])
+assert_type(ds.xp.random.default_rng(), numpy.random.Generator)
 assert_type(ds.replicate(Layer(1), "0,1"), list[Layer])
 assert_type(next(iter(ds.DeviceLoader[Layer]([]))), Layer)
 untyped = ds.DeviceLoader([1])
@@ -50,6 +66,9 @@ assert_type(next(iter(untyped)), Any)
 
 ds.device(1.5)  # type: ignore[arg-type]
 ds.device(1, stream="old")  # type: ignore[arg-type]
+xp.zerros(3)  # type: ignore[attr-defined]
+ds.xp.linalg.nrom(host)  # type: ignore[attr-defined]
+xp.zeros(1.5)  # type: ignore[call-overload]
 numbers("one")  # type: ignore[arg-type]
 name(1)  # type: ignore[call-arg]
 """

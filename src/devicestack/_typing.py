@@ -32,11 +32,13 @@ class _Stream(Protocol):
 
 
 class Array(Protocol):
-    @property
-    def shape(self) -> Any: ...
+    """NumPy's or CuPy's, whose class changes as it moves. Other libraries' keep theirs."""
 
     @property
-    def dtype(self) -> Any: ...
+    def flags(self) -> Any: ...
+
+    @property
+    def strides(self) -> Any: ...
 
 
 DeviceLike: TypeAlias = str | SupportsIndex | DeviceSpec | _HasId | _TorchDevice | None

@@ -172,3 +172,24 @@ def test_map_devices_names_a_bad_argument_and_frees_memory_at_once():
             ds.map_devices(greedy, [0, 1], [1, 700])
         assert still_held.group_contains(MemoryError)
         assert [ds.memory_info(gpu).free for gpu in (0, 1)] == [1000, 1000]
+
+
+@pytest.mark.parametrize("wrap", [list, tuple, lambda numbers: {"x": numbers}])
+def test_large_integers_are_not_rounded(gpus, wrap):
+    numbers = [2**63 + 1, 2**60 + 1]
+    whole = ds.gather(ds.split_and_load(wrap(numbers), [gpus[0], gpus[1]]), "cpu")
+    assert (whole["x"] if isinstance(whole, dict) else whole).tolist() == numbers
+    for mixed in ([2**63 + 1, -1], [[2**53 + 1], [0.5]]):
+        with pytest.raises(ValueError, match="would be rounded"):
+            ds.split_and_load(mixed, [gpus[0], gpus[1]])
+
+
+def test_gather_stacks_parts_that_have_no_axis(gpus):
+    parts = [numpy.float64(1), ds.to_gpu(numpy.array(2.0), gpus[1]), numpy.float64(1)]
+    assert ds.to_cpu(ds.gather(parts, gpus[2])).tolist() == [1, 2, 1]
+    equal = [{"sum": row.sum(), "all": row.all()} for row in numpy.ones((2, 3))]
+    assert {k: v.tolist() for k, v in ds.gather(equal).items()} == {"sum": [3, 3], "all": [1, 1]}
+    shared = ds.split_and_load({"x": TABLE[:4], "scale": numpy.float32(2)}, "cpu cpu")
+    assert ds.gather(shared)["scale"].shape == ()
+    with pytest.raises(ValueError, match="out of range"):
+        ds.gather([TABLE, TABLE.sum(keepdims=True).reshape(())])

@@ -287,3 +287,13 @@ def test_copies_between_gpus_use_the_call_that_every_pool_allows(simulated):
     before = simulated.machine.calls["memcpyPeerAsync"]
     round_trip(simulated, GRID)
     assert simulated.machine.calls["memcpyPeerAsync"] == before + 1
+
+
+def test_bfloat16_moves_exactly_or_is_refused(gpus):
+    array = numpy.arange(2**16).astype("u2").view(need("ml_dtypes").bfloat16)
+    if gpus.kind != "virtual" and gpus.module.__version__.startswith("13."):
+        with pytest.raises(TypeError, match="cannot hold"):
+            ds.to_gpu(array)
+    else:
+        back = round_trip(gpus, array)
+        assert (back.dtype, back.tobytes()) == (array.dtype, array.tobytes())

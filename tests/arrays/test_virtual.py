@@ -118,3 +118,11 @@ def test_block_restores_everything():
         array + 1
     with pytest.raises(ValueError, match="0 or more"), ds.testing.virtual_gpus(-1):
         pass
+
+
+def test_mixing_gpus_names_the_operation(virtual):
+    here, there = ds.xp.ones(1, device=0), ds.xp.ones(1, device=1)
+    with pytest.raises(ds.DeviceMismatchError, match=r"^add got"):
+        here + there
+    with pytest.raises(ds.DeviceMismatchError, match=r"^multiply.outer got"):
+        numpy.multiply.outer(here, there)

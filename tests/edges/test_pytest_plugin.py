@@ -5,7 +5,7 @@ import pytest
 
 import devicestack as ds
 from devicestack.testing import require_gpus
-from support import environment, need, need_simulator
+from support import environment, installed, need, need_simulator
 
 MARKED = """
     import pytest
@@ -45,6 +45,19 @@ def test_bad_marker_and_option(run):
     source = "import pytest\n@pytest.mark.gpu('two')\ndef test(): pass"
     run(source).stdout.fnmatch_lines(["*takes one count of 1 or more*"])
     assert run(source, "--virtual-gpus=-1").ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_virtual_libraries(run):
+    installed("torch")
+    source = """
+        import torch, devicestack as ds
+        def test(each_device):
+            assert ds.to_device(torch.ones(1)).device == torch.device(str(each_device))
+    """
+    run(source, "--virtual-gpus=2", "--virtual-libraries=torch").assert_outcomes(passed=3)
+    run(source, "--virtual-libraries=torch").stderr.fnmatch_lines(["*needs --virtual-gpus*"])
+    result = run(source, "--virtual-gpus=1", "--virtual-libraries=torch,tf")
+    result.stderr.fnmatch_lines(["*'tf' is no library*"])
 
 
 def test_each_device(run):

@@ -18,7 +18,7 @@ from .._data.holders import is_holder
 from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
 from . import move
-from .kinds import is_gpu_array
+from .kinds import FOREIGN, is_gpu_array, kind_of
 from .transfer import to_device, with_own_copies
 
 P = ParamSpec("P")
@@ -134,11 +134,11 @@ def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
             given = trees.rebuild(shape, with_own_copies(inputs, is_holder))  # `.to` works in place
         host_args, host_kwargs = moved = to_device(given, DummyDevice)
         pairs = zip(inputs, trees.flatten(moved, move.moves_whole)[0], strict=False)
-        copies = {id(c): (x, c, c.tobytes()) for x, c in pairs if is_gpu_array(x)}
+        copies = {id(c): (x, c, _bytes_of(c)) for x, c in pairs if c is not x and _is_array(x)}
         with DummyDevice:
             result = function(*host_args, **host_kwargs)
         for original, copy, before in copies.values():
-            if copy.tobytes() != before:
+            if _bytes_of(copy) != before:
                 _overwrite(original, copy, device)
         leaves, shape = trees.flatten([result], move.moves_whole)
         if any(id(leaf) in copies for leaf in leaves):  # as NumPy returns `out` itself
@@ -149,8 +149,16 @@ def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def _is_array(leaf: Any) -> bool:
+    return not move.moves_whole(leaf) and kind_of(leaf) is not None
+
+
+def _bytes_of(array: Any) -> Any:
+    return (kind_of(array) or FOREIGN).host_view(array)[0].tobytes()
+
+
 def _overwrite(array: Any, values: Any, device: Device) -> None:
-    if array.flags.c_contiguous:
+    if is_gpu_array(array) and array.flags.c_contiguous:
         move.move(values, device, array)
         return
     with on_gpu(device.id):

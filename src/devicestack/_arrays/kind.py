@@ -29,6 +29,9 @@ class Kind:
     def locate(self, array: Any) -> Device:
         return device_of(array) or DummyDevice
 
+    def is_on(self, array: Any, device: Device) -> bool:
+        return self.locate(array) == device
+
     def lacks(self, device: Device) -> str | None:
         """Why the library cannot use a device that CuPy can, and the cure. None if it can."""
         return None

@@ -8,24 +8,28 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from numbers import Number
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .. import _backends
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
-from .._core.resolve import device_of
 from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._data.holders import is_holder, reachable
-from .._data.location import host_types
+from .._data.location import host_types, is_numpy_scalar
 from .._errors import InvalidDeviceError, quote, type_name
 from .._typing import Array, DeviceLike
+from .kinds import kind_of
 from .move import move, moves_whole, must_move, way_back
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 T = TypeVar("T")
+HostArray = TypeVar("HostArray", bound="NDArray[Any]")
 
 
-# A bare array changes its class as it moves, and a tree keeps its own.
+# A bare NumPy or CuPy array changes its class as it moves. Anything else keeps its own.
 @overload
 def to_device(tree: Array, device: DeviceLike = None, *, copy: bool = False) -> Any: ...
 @overload
@@ -134,7 +138,9 @@ def to_gpu(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> Any:
 
 
 @overload
-def to_cpu(tree: Array, *, copy: bool = False) -> Any: ...
+def to_cpu(tree: HostArray, *, copy: bool = False) -> HostArray: ...
+@overload
+def to_cpu(tree: Array, *, copy: bool = False) -> NDArray[Any]: ...
 @overload
 def to_cpu(tree: T, *, copy: bool = False) -> T: ...
 def to_cpu(tree: Any, *, copy: bool = False) -> Any:
@@ -160,7 +166,8 @@ def to_cpu(tree: Any, *, copy: bool = False) -> Any:
 
 def check_movable(value: object) -> None:
     """For a value that is a whole tree by itself."""
-    if not (value is None or isinstance(value, Number) or moves_whole(value) or device_of(value)):
+    is_number = isinstance(value, Number) or is_numpy_scalar(value)
+    if not (value is None or is_number or moves_whole(value) or kind_of(value)):
         raise TypeError(
             f"Cannot move {type_name(value)} {quote(value)}: it is no array, tree or number."
             " Give its class a __to_device__(device) method that returns it moved."

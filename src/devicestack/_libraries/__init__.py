@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from .._errors import quote
 
-NAMES = tuple(each.name for each in pkgutil.iter_modules(__path__) if each.name != "steer")
+_FILES = [each.name for each in pkgutil.iter_modules(__path__)]
+NAMES = tuple(name for name in _FILES if name != "steer" and not name.startswith("_"))
 
 
 def read_name(name: str, valid: Sequence[str]) -> str:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _backends
 from .._arrays.kind import Kind, working_on
 from .._core.device import Device, DummyDevice
+from .._errors import DeviceUnavailableError
 from .._names.spelling import stand_ins
+from ._setting import Setting
 
 jax: Any = importlib.import_module("jax")
 
@@ -30,6 +32,12 @@ class _Arrays(Kind):
 
     def claims(self, value: object) -> bool:
         return isinstance(value, jax.Array)
+
+    def is_on(self, array: Any, device: Device) -> bool:
+        try:
+            return super().is_on(array, device)
+        except DeviceUnavailableError:  # it is spread over several, and `copy` collects it
+            return False
 
     def lacks(self, device: Device) -> str | None:
         if device is DummyDevice or device.id in _gpus():
@@ -57,7 +65,12 @@ class _Arrays(Kind):
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         device = _device(self.locate(arrays[0]))
-        return jax.numpy.concatenate(jax.device_put(list(arrays), device), axis)
+        parts = jax.device_put(list(arrays), device)
+        if parts[0].dtype != jax.numpy.bfloat16:
+            return jax.numpy.concatenate(parts, axis)
+        # XLA would pass these through float32, which changes the bits of a NaN.
+        bits = [each.view("int16") for each in parts]
+        return jax.numpy.concatenate(bits, axis).view(jax.numpy.bfloat16)
 
     def conform(self, array: Any) -> Any:
         """Unless `jax_enable_x64` is set, JAX halves 64-bit types, and wraps large integers."""
@@ -90,3 +103,19 @@ class _Arrays(Kind):
 
 
 KIND = _Arrays()
+
+
+_default_device = Setting()
+
+
+def _follow(device: Device | None, stream: Any) -> None:
+    """JAX keeps streams of its own, so only the device is steered."""
+    try:
+        wanted = None if device is None else _device(device)
+    except KeyError:
+        raise DeviceUnavailableError(KIND.lacks(device or DummyDevice)) from None
+    _default_device.follow(device, wanted, jax.default_device.swap_local)
+
+
+def follower(factories: bool) -> Callable[[Device | None, Any], None]:
+    return _follow

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from .. import _backends
 from .._arrays.kind import Kind, as_bits, native, working_on
 from .._arrays.kinds import is_host_array
+from .._backends.local import ThreadLocal, per_thread
 from .._backends.virtual.devices import virtual_libraries
 from .._core.device import Device, DummyDevice
-from .._core.thread import on_gpu
+from .._core.streams import NewStream, ScopeStream
+from .._core.thread import local, on_gpu
+from ._setting import Setting
 
 torch: Any = importlib.import_module("torch")
 DeviceContext: Any = importlib.import_module("torch.utils._device").DeviceContext
@@ -115,10 +119,94 @@ def _outlast(streams: Any, gpu: int, owner: Any, reader: Any) -> None:
             reader.synchronize()
 
 
+# PyTorch's allocator may record on any stream that it has seen, whenever it frees a tensor. So
+# each is kept alive here, beside PyTorch's object for it.
+_seen: dict[tuple[int, int], tuple[Any, Any]] = {}
+
+
 def _as_torch_stream(stream: Any, gpu: int) -> Any:
     if not stream.ptr:
         return torch.cuda.default_stream(gpu)
-    return torch.cuda.get_stream_from_external(stream.ptr, gpu)
+    if (gpu, stream.ptr) not in _seen:
+        _seen[gpu, stream.ptr] = stream, torch.cuda.get_stream_from_external(stream.ptr, gpu)
+    return _seen[gpu, stream.ptr][1]
+
+
+class _Entered(NamedTuple):
+    """A scope's stream that has been made PyTorch's current one."""
+
+    source: ScopeStream
+    stream: Any
+    displaced: Any
+    ordered_here: bool
+
+
+class _Thread(ThreadLocal):
+    entered: list[_Entered] = per_thread(list)
+
+
+_thread = _Thread()
+
+
+def _follow_cuda(device: Device | None, stream: Any) -> None:
+    if _backends.active.virtual or _backends.active.forked:  # there is nothing of CUDA's to set
+        return
+    gpu = local.thread.gpu()
+    if gpu is None or not torch.cuda.device_count():
+        return
+    # All of the thread's streams count, because a copy reads its source on another GPU's.
+    _set_streams([] if device is None else [each for each in local.thread.streams if not each.raw])
+    # `set_stream` changes the GPU. PyTorch may also have put off a return to GPU 0, which its next
+    # operation would make. This mends both.
+    torch.cuda.set_device(gpu)
+
+
+def _set_streams(wanted: list[ScopeStream]) -> None:
+    entered = _thread.entered
+    while [each.source for each in entered] != wanted[: len(entered)]:
+        last = entered.pop()
+        torch.cuda.set_stream(last.displaced)
+        if last.ordered_here:
+            last.displaced.wait_stream(last.stream)
+    for source in wanted[len(entered) :]:
+        stream = _as_torch_stream(source.stream, source.gpu)
+        displaced = torch.cuda.current_stream(source.gpu)
+        # The core keeps a new stream in order with CuPy's stream around it. PyTorch's may differ.
+        apart = isinstance(source, NewStream) and source._enclosing.ptr != displaced.cuda_stream
+        torch.cuda.set_stream(stream)
+        if apart:
+            stream.wait_stream(displaced)
+        entered.append(_Entered(source, stream, displaced, apart))
+
+
+_default_device = Setting()
+
+
+def _follow_with_factories(device: Device | None, stream: Any) -> None:
+    # A mode slows every operation, and on the CPU it would change nothing.
+    mode = None if device is None or device is DummyDevice else _mode_for(device)
+    KIND.check(device or DummyDevice)
+    _follow_cuda(device, stream)
+    _default_device.follow(device, mode, _swap_device_mode)
+
+
+@functools.cache
+def _mode_for(device: Device) -> Any:
+    """The mode of `with torch.device(...)`, which `torch.compile` knows."""
+    return DeviceContext(str(device))
+
+
+def _swap_device_mode(new: Any) -> Any:
+    """A thread has at most one, and it lies under the other modes."""
+    with editing_modes() as modes:
+        old = modes.pop(0) if modes and isinstance(modes[0], DeviceContext) else None
+        if new is not None:
+            modes.insert(0, new)
+    return old
+
+
+def follower(factories: bool) -> Callable[[Device | None, Any], None]:
+    return _follow_with_factories if factories else _follow_cuda
 
 
 @contextlib.contextmanager

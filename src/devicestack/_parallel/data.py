@@ -32,6 +32,14 @@ T = TypeVar("T")
 _LARGEST_EXACT = 2**53  # a float64 holds every integer up to this
 
 
+@overload
+def split_and_load(
+    array: Array | list[Any], devices: DevicesLike, axis: int = 0, even_split: bool = True
+) -> list[Any]: ...
+@overload
+def split_and_load(
+    array: T, devices: DevicesLike, axis: int = 0, even_split: bool = True
+) -> list[T]: ...
 def split_and_load(
     array: Any, devices: DevicesLike, axis: int = 0, even_split: bool = True
 ) -> list[Any]:
@@ -158,6 +166,10 @@ def replicate(tree: Any, devices: DevicesLike) -> list[Any]:
     return replicas
 
 
+@overload
+def gather(parts: Iterable[Array], device: DeviceLike = None, axis: int = 0) -> Any: ...
+@overload
+def gather(parts: Iterable[T], device: DeviceLike = None, axis: int = 0) -> T: ...
 def gather(parts: Iterable[Any], device: DeviceLike = None, axis: int = 0) -> Any:
     """Join trees of one shape, leaf by leaf, on one device: the inverse of `split_and_load`.
 

@@ -1,0 +1,37 @@
+"""Steer a setting that another library keeps for each thread, and that its users change too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._backends.local import ThreadLocal, per_thread
+from .._core.device import Device
+
+
+class _Record:
+    def __init__(self) -> None:
+        self.device: Device | None = None  # the one that was last in force
+        self.ours: Any = None  # the value that stands for it
+        self.users: dict[Device | None, Any] = {}
+
+
+class Setting(ThreadLocal):
+    """A value that the user has set belongs to the device that was in force at the time.
+
+    It is put aside while another device is in force, and comes back with its own. So a user's
+    `with` block survives an `await`, and tasks on other devices never see it.
+    """
+
+    record = per_thread(_Record)
+
+    def follow(self, device: Device | None, ours: Any, swap: Callable[[Any], Any]) -> None:
+        """`ours` stands for `device`. `swap` sets the library's value, and returns the old one."""
+        record = self.record
+        if device == record.device and ours is record.ours:
+            return
+        found = swap(record.users.pop(device, ours))
+        if record.device is None or found is not record.ours:
+            record.users[record.device] = found
+        record.device = device
+        record.ours = ours
