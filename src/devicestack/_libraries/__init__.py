@@ -1,6 +1,6 @@
 """Other libraries. Each has one file here, named as its package is, which imports that package.
 
-The file gives `KIND`, the `Kind` of its arrays. If it also gives `follower(factories)`, `steer`
+The file gives `KIND`, the `Kind` of its arrays. If it also gives `followers(factories)`, `steer`
 takes its name. It is loaded only once the program has imported the library, or has named it.
 """
 
@@ -21,7 +21,7 @@ def read_name(name: str, valid: Sequence[str]) -> str:
         hint = " PyTorch's name is 'torch'." if "torch" in clean else ""
         raise ValueError(
             f"{quote(name)} is no library that is known here. The names are"
-            f" {' and '.join(map(repr, valid))}.{hint}"
+            f" {', '.join(map(repr, valid))}.{hint}"
         )
     try:
         importlib.import_module(clean)

@@ -28,10 +28,10 @@ class Setting(ThreadLocal):
     def follow(self, device: Device | None, ours: Any, swap: Callable[[Any], Any]) -> None:
         """`ours` stands for `device`. `swap` sets the library's value, and returns the old one."""
         record = self.record
-        if device == record.device and ours is record.ours:
+        if device == record.device:
             return
         found = swap(record.users.pop(device, ours))
-        if record.device is None or found is not record.ours:
+        if record.device is None or found != record.ours:
             record.users[record.device] = found
         record.device = device
         record.ours = ours

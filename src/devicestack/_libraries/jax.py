@@ -117,5 +117,5 @@ def _follow(device: Device | None, stream: Any) -> None:
     _default_device.follow(device, wanted, jax.default_device.swap_local)
 
 
-def follower(factories: bool) -> Callable[[Device | None, Any], None]:
-    return _follow
+def followers(factories: bool) -> list[Callable[[Device | None, Any], None]]:
+    return [_follow]

@@ -172,41 +172,43 @@ def _set_streams(wanted: list[ScopeStream]) -> None:
         stream = _as_torch_stream(source.stream, source.gpu)
         displaced = torch.cuda.current_stream(source.gpu)
         # The core keeps a new stream in order with CuPy's stream around it. PyTorch's may differ.
-        apart = isinstance(source, NewStream) and source._enclosing.ptr != displaced.cuda_stream
+        apart = isinstance(source, NewStream) and source.loan.enclosing.ptr != displaced.cuda_stream
         torch.cuda.set_stream(stream)
         if apart:
             stream.wait_stream(displaced)
         entered.append(_Entered(source, stream, displaced, apart))
 
 
+_Modes = tuple[tuple[int, Any], ...]  # device modes, each after its place among the thread's modes
 _default_device = Setting()
 
 
-def _follow_with_factories(device: Device | None, stream: Any) -> None:
-    # A mode slows every operation, and on the CPU it would change nothing.
-    mode = None if device is None or device is DummyDevice else _mode_for(device)
+def _follow_factories(device: Device | None, stream: Any) -> None:
     KIND.check(device or DummyDevice)
-    _follow_cuda(device, stream)
-    _default_device.follow(device, mode, _swap_device_mode)
+    _default_device.follow(device, _modes_for(device), _swap_device_modes)
 
 
 @functools.cache
-def _mode_for(device: Device) -> Any:
-    """The mode of `with torch.device(...)`, which `torch.compile` knows."""
-    return DeviceContext(str(device))
+def _modes_for(device: Device | None) -> _Modes:
+    """The mode of `with torch.device(...)`, which `torch.compile` knows, under any others."""
+    if device is None or device is DummyDevice:
+        return ()  # a mode would slow every operation, and change nothing
+    return ((0, DeviceContext(str(device))),)
 
 
-def _swap_device_mode(new: Any) -> Any:
-    """A thread has at most one, and it lies under the other modes."""
+def _swap_device_modes(new: _Modes) -> _Modes:
+    """A user's `with torch.device(...)` pops the top mode, so each must come back to its place."""
     with editing_modes() as modes:
-        old = modes.pop(0) if modes and isinstance(modes[0], DeviceContext) else None
-        if new is not None:
-            modes.insert(0, new)
+        old = tuple((at, mode) for at, mode in enumerate(modes) if isinstance(mode, DeviceContext))
+        for _, mode in old:
+            modes.remove(mode)
+        for at, mode in new:
+            modes.insert(at, mode)
     return old
 
 
-def follower(factories: bool) -> Callable[[Device | None, Any], None]:
-    return _follow_with_factories if factories else _follow_cuda
+def followers(factories: bool) -> list[Callable[[Device | None, Any], None]]:
+    return [_follow_cuda, _follow_factories] if factories else [_follow_cuda]
 
 
 @contextlib.contextmanager

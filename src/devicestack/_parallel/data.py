@@ -14,7 +14,6 @@ from .._arrays.kind import Kind, native
 from .._arrays.kinds import FOREIGN, GPU, HOST, MASKED, kind_of
 from .._arrays.move import move, moves_itself, moves_whole, must_move
 from .._arrays.rows import cut, shape_of, shares
-from .._arrays.rows import split_points as split_points
 from .._arrays.transfer import dropping_on_failure, to_device, with_own_copies
 from .._checks import as_integer, import_numpy
 from .._core.choice import as_device, existing

@@ -19,6 +19,7 @@ from .. import _backends
 from .._backends.local import ThreadLocal
 from .._backends.virtual import array as virtual
 from .._backends.virtual.devices import virtual_libraries
+from .._libraries.steer import steer
 from .._libraries.torch import KIND, DeviceContext, editing_modes, torch
 
 _CPU = -1
@@ -224,7 +225,7 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if name in _ANSWERS and _gpu_of(args[0]) != _CPU:
                 return _ANSWERS[name](*args, **kwargs)
         if function in torch.utils._device._device_constructors() and kwargs.get("device") is None:
-            # `with torch.device(...)` keeps its mode under this one, where it would act too late.
+            # A default device's mode lies under this one, where it would act too late.
             below = torch.overrides._get_current_function_mode_stack()[:1]
             kwargs["device"] = (
                 below[0].device if below and type(below[0]) is DeviceContext else None
@@ -253,6 +254,12 @@ def _set_mode(wanted: bool) -> None:
         elif _thread.mode in modes:
             modes.remove(_thread.mode)
             _thread.mode = None
+
+
+def _set_mode_in_scope(device: object, stream: object) -> None:
+    """A thread that is older than the block, as a pool's may be, gets the mode in a scope."""
+    if device is not None and "torch" in virtual_libraries():
+        _set_mode(True)
 
 
 def _with_mode(bootstrap: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
@@ -329,4 +336,5 @@ def stand_in(count: int) -> Iterator[None]:
         stack.enter_context(mock.patch.object(threading.Thread, "_bootstrap_inner", start_thread))
         stack.callback(_set_mode, _thread.mode is not None)
         _set_mode(True)
+        stack.enter_context(steer(_set_mode_in_scope))
         yield

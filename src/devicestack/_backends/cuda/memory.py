@@ -166,8 +166,8 @@ class CudaMemory:
         stream = _current()
         return stream, threading.current_thread() if stream.ptr == PER_THREAD else None
 
-    def mark(self, sleeping: bool = False) -> Any:
-        event = cupy.cuda.Event(block=sleeping, disable_timing=True)
+    def mark(self) -> Any:
+        event = cupy.cuda.Event(disable_timing=True)
         event.record(_current())
         return event
 

@@ -43,7 +43,7 @@ class VirtualMemory:
     def stream(self) -> Any:
         return None
 
-    def mark(self, sleeping: bool = False) -> Any:
+    def mark(self) -> Any:
         return None
 
     def wait(self, mark: Any, stream: Any = None) -> None:
