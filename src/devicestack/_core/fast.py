@@ -36,11 +36,13 @@ _set_gpu: Any = int
 _gpu_of: dict[int, int] = {}
 
 
-def _learn() -> None:
+def _learn(context: int, gpu: int | None) -> None:
+    """The plain code has found that a thread with this context was on `gpu`."""
     global _context, _set_gpu
-    if _backends.active is _cuda and _cuda.has_context():
-        _context, gpu_of_context, _set_gpu = _cuda.bare_calls()
-        _gpu_of[_context()] = gpu_of_context()
+    if gpu is not None:
+        _context, _set_gpu = _cuda.bare_calls()
+        if context:
+            _gpu_of[context] = gpu
 
 
 def _forget() -> None:
@@ -76,10 +78,11 @@ def __enter__(self: Any) -> Any:
         return chosen
     if type(chosen) is not Device or followers or process.unread or _backends.active is not _cuda:
         return self._enter(_getframe(1))
-    gpu, parent = chosen.id, _get()
-    if parent.streams or gpu not in _cuda.bound or _context() not in _gpu_of:
-        _learn()
-        return self._enter(_getframe(1))
+    gpu, parent, context = chosen.id, _get(), _context()
+    if parent.streams or gpu not in _cuda.bound or context not in _gpu_of:
+        self._enter(_getframe(1))
+        _learn(context, getattr(_get().undo, "gpu", None))
+        return chosen
     frame = Frame()
     frame.parent = parent
     frame.scope = self
@@ -90,7 +93,7 @@ def __enter__(self: Any) -> Any:
     frame.state = OPEN
     frame.token = _set(frame)
     try:
-        frame.undo = undo = Undo(local.thread, _gpu_of[_context()])
+        frame.undo = undo = Undo(local.thread, _gpu_of[context])
         if undo.gpu != gpu:
             _set_gpu(gpu)
         frame.hook = hook = loops.cover(undo)
@@ -137,15 +140,21 @@ def _is_only_a_gpu(undo: Undo, frame: Frame) -> bool:
 
 def step(hook: Hook, top: Frame, callback: Any, *args: Any) -> Any:
     gpu = top.gpu
-    if gpu is None or top.streams or followers or hook.running is not None:
+    if (
+        gpu is None
+        or top.streams
+        or followers
+        or hook.running is not None
+        or _backends.active is not _cuda
+    ):
         return _plain_step(hook, top, callback, *args)
     try:
-        home = _gpu_of[_context()] if _backends.active is _cuda else _gpu_of[-1]
+        home = _gpu_of[_context()]
         _set_gpu(gpu)
     except Exception:
         home = None
     if home is None:
-        _learn()
+        _learn(_context(), _cuda.peek())
         return _plain_step(hook, top, callback, *args)
     hook.running = callback
     try:
