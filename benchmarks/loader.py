@@ -13,6 +13,7 @@ import numpy
 
 import devicestack as ds
 
+from . import loader_work
 from .harness import call, optional, race, report, size
 
 WORKERS, BATCH, IN_FLIGHT = 2, 32, 4
@@ -170,6 +171,7 @@ def main():
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         pure = PurePython(BATCH * size(400, 2))
         compare("Pure Python, without the GIL", pure, [plain_loop, hand_written_pool, devicestack])
+    loader_work.main()
 
 
 if __name__ == "__main__":

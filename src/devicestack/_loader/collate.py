@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _backends
@@ -52,13 +53,20 @@ def collate(
     if trees.kind_of(items[0]) is None:
         return [_stack(Field(items, samples, None, 0), allocate, keep)], None
     shape = trees.flatten(items[0], trees.is_foreign)[1]
+    columns = enumerate(_columns(items, samples, shape))
+    return [_stack(Field(each, samples, shape, at), allocate, keep) for at, each in columns], shape
+
+
+def _columns(items: Sequence[Any], samples: Sequence[Any], shape: trees.Shape) -> Iterable[Any]:
+    """For each leaf of `shape`, that leaf of every item."""
+    if shape is not None and not any(shape.children) and set(map(type, items)) == {tuple}:
+        if len(set(map(len, items))) == 1:  # `(x, y)` is by far the most common sample
+            return zip(*items, strict=True)
     try:
-        columns = trees.columns(shape, items, "item")
+        return trees.columns(shape, items, "item")
     except trees.ShapeMismatchError as found:
         message = _difference(found.path, samples, found.position, found.expected, found.found)
         raise ValueError(message) from None
-    fields = (Field(values, samples, shape, at) for at, values in enumerate(columns))
-    return [_stack(field, allocate, keep) for field in fields], shape
 
 
 def has_numbers(dtype: Any) -> bool:
@@ -74,8 +82,12 @@ def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
     if types <= _NUMBERS:
         return _numbers(values, types)
     kind = kind_of(values[0]) if len(types) == 1 else None
-    if kind is not None and kind.library is not None and _are_alike(values):
-        return _stack_alike(values, kind, allocate, keep)
+    if kind is not None and kind.library is not None and _are_alike(values, kind):
+        try:
+            return _stack_alike(values, kind, allocate, keep)
+        except RuntimeError:
+            if len(set(map(_form, values))) == 1 and _common_place(field):
+                raise
     place = _common_place(field)
     if place is None:
         return list(values)
@@ -101,14 +113,14 @@ def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
     return kind.stack(values)
 
 
-def _are_alike(arrays: Sequence[Any]) -> bool:
+def _are_alike(arrays: Sequence[Any], kind: Kind) -> bool:
     """Whether they can be stacked as they are. They are all of one class."""
-    first = arrays[0]
-    shape, dtype, device = first.shape, first.dtype, getattr(first, "device", None)
-    for array in arrays:
-        if array.shape != shape or array.dtype != dtype or getattr(array, "device", None) != device:
-            return False
-    return True
+    # A tensor's shape and device are slow to read, and PyTorch raises if they differ.
+    names = ["dtype"] if kind.library == "PyTorch" else ["dtype", "shape"]
+    if kind is GPU:
+        names.append("device")
+    forms = list(map(operator.attrgetter(*names), arrays))
+    return forms.count(forms[0]) == len(forms)
 
 
 def _stack_alike(arrays: Sequence[Any], kind: Kind, allocate: Allocate, keep: Kind | None) -> Any:

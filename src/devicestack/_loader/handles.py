@@ -16,16 +16,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .._arrays.kinds import is_host_array
 from .._data.holders import PLAIN
 from .per_worker import PerWorker
-from .tables import is_table
+from .tables import is_table_class
 
 # These keep no state between calls, or lock it themselves. Nothing of theirs is looked into.
 _SAFE = frozenset(
     "threading _thread queue _queue multiprocessing concurrent asyncio _asyncio _contextvars"
     " weakref logging tqdm unittest _pytest devicestack h5py cupy jaxlib sentencepiece tiktoken"
-    " array _struct _abc _random random re".split()
+    " pathlib array _struct _abc _random random re".split()
 )
 # These libraries' own native objects are safe, but their Python objects may hold a user's.
 _SAFE_NATIVE = frozenset("builtins collections functools itertools typing numpy torch".split())
@@ -76,7 +75,7 @@ def _is_handle(value: Any) -> bool:
             return not value.closed and value not in (sys.stdout, sys.stderr)
     if cls is types.GeneratorType or (cls.__name__, library_of(cls)) == ("Tokenizer", "tokenizers"):
         return True
-    if _is_opaque(value) or not _is_native(cls):
+    if _is_opaque(cls) or not _is_native(cls):
         return False
     # A native object that is only data can be pickled. One that stands for a resource cannot.
     if cls not in _unpicklable:
@@ -108,10 +107,12 @@ def _is_native(cls: type) -> bool:
     return False
 
 
-def _is_opaque(value: Any) -> bool:
-    if issubclass(type(value), (type, types.ModuleType)) or library_of(value) in _SAFE:
+@functools.lru_cache(1024)
+def _is_opaque(cls: Any) -> bool:
+    """Whether there is nothing to look for in its objects."""
+    if issubclass(cls, (type, types.ModuleType)) or library_of(cls) in _SAFE:
         return True
-    return is_host_array(value) or is_table(value)
+    return is_table_class(cls) or any(each.__name__ == "ndarray" for each in cls.__mro__)
 
 
 def reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -129,7 +130,7 @@ def reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    cls = type(value)
+    cls: Any = type(value)
     if cls is PerWorker and (made := vars(value._local).get("object")) is not None:
         shared = (each for _, each in reachable(made, "") if library_of(each) in SINGLE_THREADED)
         yield from (("", each) for each in itertools.islice(shared, 1))
@@ -139,7 +140,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         yield from (("", value.__self__), ("", getattr(value, "__func__", None)))
     elif cls in (staticmethod, classmethod, property):
         yield "", value.fget if cls is property else value.__func__
-    elif not _is_opaque(value):
+    elif not _is_opaque(cls):
         if issubclass(cls, functools.partial):
             yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
         if issubclass(cls, (dict, *_CONTAINERS)):
@@ -169,15 +170,22 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     with contextlib.suppress(AttributeError):
         held = object.__getattribute__(value, "__dict__")
         yield from [(f".{name}", each) for name, each in list(held.items())]
-    for cls in type(value).__mro__[:-1]:
-        is_programs = _is_programs(getattr(sys.modules.get(cls.__module__), "__file__", None))
-        if cls.__module__ != "builtins" and (is_programs or "__slots__" in vars(cls)):
-            for name, each in list(vars(cls).items()):
-                if type(each) is types.MemberDescriptorType:
-                    with contextlib.suppress(AttributeError):  # an empty slot
-                        yield f".{name}", each.__get__(value)
-                elif is_programs and name != "__init__":
-                    yield f".{name}", each
+    for name, each in _class_attributes(type(value)):
+        if type(each) is types.MemberDescriptorType:
+            with contextlib.suppress(AttributeError):  # an empty slot
+                yield f".{name}", each.__get__(value)
+        elif name != "__init__":
+            yield f".{name}", each
+
+
+def _class_attributes(cls: type) -> Iterator[tuple[str, Any]]:
+    for base in cls.__mro__:
+        if base.__module__ != "builtins":
+            programs = _is_programs(getattr(sys.modules.get(base.__module__), "__file__", None))
+            if programs or vars(base).get("__slots__"):
+                for name, each in list(vars(base).items()):
+                    if programs or type(each) is types.MemberDescriptorType:
+                        yield name, each
 
 
 def _variables(function: Any) -> Iterator[tuple[str, Any]]:

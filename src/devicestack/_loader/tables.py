@@ -16,16 +16,20 @@ _FRAMES = (("iloc", "columns"), ("get_columns",), ("column_names", "column", "to
 
 
 def is_table(data: Any) -> bool:
-    return _is_one_of(data, _COLUMNS) or _is_one_of(data, _FRAMES)
+    return is_table_class(type(data))
 
 
-def _is_one_of(data: Any, signs: Sequence[Sequence[str]]) -> bool:
-    return any(all(hasattr(type(data), name) for name in names) for names in signs)
+def is_table_class(cls: type) -> bool:
+    return _is_one_of(cls, _COLUMNS + _FRAMES)
+
+
+def _is_one_of(cls: type, signs: Sequence[Sequence[str]]) -> bool:
+    return any(all(hasattr(cls, name) for name in names) for names in signs)
 
 
 def column_names(data: Any) -> list[Any] | None:
     """None for a single column."""
-    if _is_one_of(data, _COLUMNS):
+    if _is_one_of(type(data), _COLUMNS):
         return None
     names = list(data.column_names if hasattr(type(data), "column_names") else data.columns)
     if len(set(names)) < len(names):
