@@ -93,8 +93,8 @@ def bare_collation(cupy, images, workers):
     return call(collate)
 
 
-def throughput(cupy, torch, images, workers):
-    loader = ds.DeviceLoader(images, batch_size=BATCH, device=0, workers=workers)
+def throughput(cupy, torch, images, workers, prefetch=2):
+    loader = ds.DeviceLoader(images, batch_size=BATCH, device=0, workers=workers, prefetch=prefetch)
     contestants = {
         "bare pinned copy": bare_copies(cupy, images.stock.nbytes),
         "bare collation": bare_collation(cupy, images, workers),
@@ -108,7 +108,15 @@ def throughput(cupy, torch, images, workers):
             lambda: sum(len(batch.cuda(non_blocking=True)) for batch in theirs)
         )
     times = race(contestants, 5)
-    report(f"A pass of {BATCHES} batches, {workers} workers", times, "ms", speed=True)
+    report(
+        f"A pass of {BATCHES} batches, {workers} workers, prefetch={prefetch}",
+        times,
+        "ms",
+        speed=True,
+    )
+    pairs = zip(times["bare collation"], times["DeviceLoader"], strict=True)
+    share = statistics.median(bare / ours for bare, ours in pairs)
+    print(f"  The loader has {share:.0%} of bare collation's rate. The aim is 90%.\n{loader.stats}")
     for name, found in times.items():
         rate = images.stock.nbytes * BATCHES / statistics.median(found) / 1e9
         print(f"  {name:40}{rate:10.1f} GB/s")
@@ -162,6 +170,8 @@ def main(section):
     elif section == "throughput":
         for workers in (2, 8, 14):
             throughput(cupy, None, Images(), workers)
+        # If this is faster than the last, many workers are slow for their pinned memory's size.
+        throughput(cupy, None, Images(), 14, prefetch=1)
     elif section == "overlap":
         print("Not run: it needs a kernel.") if rehearsal else overlap(cupy, Images())
     elif not rehearsal and (torch := optional("torch")) and torch.cuda.is_available():

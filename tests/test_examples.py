@@ -122,7 +122,9 @@ def test_resumed_training_equals_an_unbroken_run(computing_gpus):
     assert_array_equal(resumed, unbroken)
 
 
-@pytest.mark.parametrize(("name", "words"), [("framework", "loss fell"), ("train", "on waiting")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("framework", "loss fell"), ("train", "limits this pass")]
+)
 def test_example_runs_as_a_program(name, words):
     need("tqdm")
     script = f"import runpy; runpy.run_path({str(EXAMPLES / name)!r} + '.py', run_name='__main__')"

@@ -45,7 +45,7 @@ def train(path, steps=None, workers=2):
         batch_size=32,
         sampler=BalancedSampler(labels),
         transform=add_noise,
-        convert=torch.from_dlpack,
+        arrays="torch",
         seed=0,
         workers=workers,
     )

@@ -40,9 +40,7 @@ def train(checkpoint, epochs=2, stop_at=None):
                 if (epoch, checkpoint["batch"]) == stop_at:
                     return checkpoint
         checkpoint.update(epoch=epoch + 1, batch=0)
-        share = loader.stats.waiting / bar.format_dict["elapsed"]
-        verdict = "loading is the bottleneck" if share > 0.2 else "loading keeps up"
-        print(f"{loader.stats}. {share:.0%} of the time went on waiting: {verdict}.")
+        print(loader.stats)  # it says whether loading keeps up
     return checkpoint
 
 
