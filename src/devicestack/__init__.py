@@ -47,6 +47,7 @@ _LAZY = {
     "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
     "._parallel": ("gather", "map_devices", "replicate", "split_and_load"),
+    "._parallel.pool": ("DevicePool",),
     "._libraries.steer": ("steer",),
     "._loader.loader": ("DeviceLoader",),
     "._loader.per_worker": ("per_worker",),
@@ -90,6 +91,7 @@ if TYPE_CHECKING:
     from ._loader.per_worker import per_worker
     from ._loader.sample import sample_rng
     from ._parallel import gather, map_devices, replicate, split_and_load
+    from ._parallel.pool import DevicePool
     from ._threads.bound import bind
     from ._threads.patch import patch_threads
     from ._threads.pool import Thread, ThreadPoolExecutor
@@ -120,6 +122,7 @@ __all__ = [
     "DeviceLike",
     "DeviceLoader",
     "DeviceMismatchError",
+    "DevicePool",
     "DeviceSpec",
     "DeviceUnavailableError",
     "DummyDevice",

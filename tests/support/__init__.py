@@ -1,6 +1,6 @@
 """What the tests share."""
 
-from .concurrency import WAIT, eager_factory, in_thread, runner
+from .concurrency import WAIT, eager_factory, eventually, in_thread, runner
 from .gpus import (
     Gpus,
     cupy_gpus,
@@ -24,6 +24,7 @@ __all__ = [
     "cupy_gpus",
     "eager_factory",
     "environment",
+    "eventually",
     "in_thread",
     "installed",
     "machine",

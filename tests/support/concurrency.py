@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import threading
+import time
 
 from .gpus import need
 
@@ -26,6 +27,14 @@ def in_thread(function, *args):
     if error is not None:
         raise error
     return result
+
+
+def eventually(condition):
+    """Wait for what another thread will bring about, and does not announce."""
+    deadline = time.monotonic() + WAIT
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.001)
 
 
 def eager_factory(loop, coro, **options):

@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import sys
+import threading
 
 import devicestack as ds
 import support
@@ -123,6 +124,20 @@ class Gpus:
         if self.kind == "real":
             with stream or self.module.cuda.get_current_stream():
                 spin(self.module)
+
+    def hold(self):
+        """Stop the current stream until the returned event is set."""
+        release = threading.Event()
+        stream = self.module.cuda.get_current_stream()
+        stream.launch_host_func(lambda _: release.wait(support.WAIT), None)
+        return release
+
+    def late_copy(self, source):
+        """Stands for a kernel that reads `source`, which the current stream has yet to run."""
+        copy = self.module.empty_like(source)
+        self.stall()
+        copy.data.copy_from_device_async(source.data, source.nbytes)
+        return copy
 
     def late_write(self):
         """An array that the current stream has yet to fill, and what it will then hold."""

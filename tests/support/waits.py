@@ -2,16 +2,16 @@
 
 import importlib
 
-_RESULTS = "threads/test_streams.py::test_result_of_a_pool_with_devices_is_safe_on_any_stream"
+_RESULTS = "streams/test_scopes.py::test_result_of_a_pool_with_devices_is_safe_on_any_stream"
 _CONVERTED = "loader/test_staging.py::test_converted_batch_outlasts_the_default_streams_reads"
 # What to replace in `devicestack._backends.cuda`, by what result, and the tests that must fail.
 WAITS = {
     "the consumer's wait for a copy": ("memory.CudaMemory.wait", None, "loader/test_staging.py"),
     "a copy's wait for its block": ("memory._follow_allocation", None, "loader/test_staging.py"),
     "the wait for a job's results": ("memory.CudaMemory.finish", None, _RESULTS),
-    "the order of a new stream": ("events.order", None, "threads/test_streams.py"),
+    "the order of a new stream": ("events.order", None, "streams/test_scopes.py"),
     "the wait for PyTorch's stream": ("streams.CudaStreams.order", None, _CONVERTED),
-    "the submitter's streams": ("streams.CudaStreams.in_use", {}, "threads/test_streams.py"),
+    "the submitter's streams": ("streams.CudaStreams.in_use", {}, "streams/test_scopes.py"),
 }
 
 

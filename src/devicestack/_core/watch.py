@@ -29,12 +29,14 @@ class Work:
         self.gpu = gpu
         self.line = line  # the same for all work on one stream
         self.mark = mark
+        self.ended = mark is None  # as far as anyone has seen
         self.error: BaseException | None = None  # if CUDA failed while a thread waited for it
 
     def block(self) -> None:
         """Block this thread until it has ended."""
-        if self.mark is not None:
+        if not self.ended:
             self.mark.synchronize()
+            self.ended = True
 
     async def wait(self) -> None:
         from .._waiting import until
@@ -48,9 +50,10 @@ class Work:
 
     def subscribe(self, callback: Callable[[], None]) -> bool:
         """Have another thread call `callback` at its end. True, and no call, if that has come."""
-        if self.mark is not None:
-            _watcher.add(self, callback)
-        return self.mark is None
+        if self.ended:
+            return True
+        _watcher.add(self, callback)
+        return False
 
 
 def queued_work(gpu: int, stream: Any = None) -> Work:
@@ -131,6 +134,7 @@ class _Watcher:
                 return False
         except Exception as error:
             work.error = error
+        work.ended = True
         callback = self.remove(work)
         if callback is not None:
             callback()
