@@ -105,7 +105,18 @@ SHARED = None
 
 
 def uses_a_global():
-    return SHARED
+    return [SHARED for _ in "a"]
+
+
+class Store:
+    file = None
+
+
+def cached(file):
+    opener = functools.lru_cache(lambda: files.pop())
+    files = [file]
+    opener()
+    return opener
 
 
 @pytest.mark.parametrize(
@@ -123,6 +134,8 @@ def uses_a_global():
         (lambda file: io.BytesIO(), "BytesIO"),
         (lambda file: (n for n in ()), "generator"),
         (lambda file: globals().update(SHARED=file) or uses_a_global, "held's SHARED"),
+        (lambda file: setattr(Store, "file", file) or (lambda: Store.file), r"held's Store\.file"),
+        (cached, "held's cache"),
     ],
 )
 def test_handle_is_found_wherever_it_is_held(path, hide, name):

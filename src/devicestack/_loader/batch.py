@@ -3,72 +3,23 @@
 from __future__ import annotations
 
 import functools
-import math
-import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter, thread_time
 from typing import Any
 
 from .._core.carry import finish
 from .._errors import type_name
-from . import handles, isolation, sample, split
+from . import isolation, sample, split
 from .collate import Leaves, collate
-from .iterables import Failed, Reader
+from .failures import Failed, add_note
+from .iterables import Reader
+from .job import Job
 from .per_worker import own, per_worker
 from .pinning import PinnedArrays, Share, pin
 from .plan import Plan
 from .sources import Rows, open_rows
-from .state import Bookmark, Progress
-from .turns import THREAD_CURE, Turns
-
-# A Ctrl-C that comes just as a wait begins does not interrupt it, so no single wait is long.
-_SLICE = 0.1
-
-
-class Job:
-    """One batch's place in the order. It ends with `shares`, an `error`, or neither: the end."""
-
-    items: Any = None  # an iterable's, once they are read
-    bookmark: Bookmark | None = None
-    shares: list[Share] | None = None  # empty if every sample was skipped
-    failures: tuple[tuple[int, Any, Any], ...] = ()  # the row, the sample and its error
-    error: BaseException | None = None
-    finished = False
-    reading = transforming = collating = cpu = 0.0
-
-    def __init__(self, number: int, samples: Any = None, checksum: int | None = None) -> None:
-        self.number = number
-        self.samples = samples
-        self.checksum = checksum
-        self._waiters: list[Callable[[], None]] = []
-        self.signal = threading.Lock()  # a bare lock is cheaper than an Event
-        self.signal.acquire()
-
-    def finish(self, error: BaseException | None = None) -> None:
-        if error is not None:
-            self.error = error
-        self.finished = True
-        self._release()
-        for wake in self._waiters:
-            wake()
-
-    def block(self, timeout: float | None) -> None:
-        """Return when it has finished, or the time is up. Several threads may wait."""
-        left = math.inf if timeout is None else timeout
-        while left > 0 and not self.finished:
-            if self.signal.acquire(timeout=_SLICE if left > _SLICE else left):
-                self._release()  # for the next waiter
-            left -= _SLICE
-
-    def subscribe(self, wake: Callable[[], None]) -> bool:
-        self._waiters.append(wake)
-        return self.finished
-
-    def _release(self) -> None:
-        try:
-            self.signal.release()
-        except RuntimeError:  # a worker and `close` have both finished it
-            pass
+from .state import Progress
+from .turns import Turns
 
 
 class StoppedError(BaseException):
@@ -128,10 +79,6 @@ def load(work: Work, job: Job) -> None:
     cursor, cpu = work.plan.cursor(work.epoch, sample.LOAD), thread_time()
     try:
         job.shares = isolation.call_at(cursor, _make, work, job, cursor)
-    except Exception as error:
-        if handles.is_wrong_thread(error):
-            error.add_note(THREAD_CURE)
-        raise
     finally:
         if job.number == work.first:
             first_done.set()
@@ -166,7 +113,7 @@ def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
             parts = _split(batch, len(samples), len(plan.devices))
         shares = [pin(plan, plan.devices[at], part, pinned) for at, part in enumerate(parts)]
     except Exception as error:
-        _add_note(error, "collating", samples, work.epoch)
+        add_note(error, "collating", samples, work.epoch)
         raise
     job.collating = perf_counter() - loaded
     return shares
@@ -192,7 +139,7 @@ def _in_bulk(work: Work, read: Callable[[Any], Any], samples: Any) -> Any:
     except Exception as error:
         if work.plan.skips(error):
             return None
-        _add_note(error, "loading", samples, work.epoch)
+        add_note(error, "loading", samples, work.epoch)
         raise
 
 
@@ -228,7 +175,7 @@ def _read_and_transform(
                 job.transforming += perf_counter() - began
             items.append(item)
         except BaseException as error:
-            _add_note(error, "loading", [index], work.epoch)
+            add_note(error, "loading", [index], work.epoch)
             if not plan.skips(error):
                 raise
             job.failures += ((len(items) + len(job.failures), index, error),)
@@ -282,9 +229,3 @@ def _collate_and_split(work: Work, samples: Any, items: Any, allocate: Any) -> l
 
 def _split(batch: Leaves, size: int, count: int) -> list[Leaves]:
     return [batch] if count == 1 else split.cut(batch, size, count)
-
-
-def _add_note(error: BaseException, doing: str, samples: Sequence[Any], epoch: int) -> None:
-    shown = ", ".join(map(str, samples[:32])) + (", ..." if len(samples) > 32 else "")
-    noun = "samples" if len(samples) > 1 else "sample"
-    error.add_note(f"DeviceLoader was {doing} {noun} {shown} of epoch {epoch}")

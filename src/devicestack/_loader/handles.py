@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import gc
 import inspect
 import io
 import itertools
@@ -31,9 +32,14 @@ _SAFE_NATIVE = frozenset("builtins collections functools itertools typing numpy 
 # These crash if two threads are in them at once, even with different files.
 SINGLE_THREADED = frozenset(("netCDF4", "tables"))
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_CONTAINERS = (list, tuple, set, frozenset, deque)
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_CACHED_FUNCTION = type(functools.cache(int))
 # The look takes the same time for a source of any size.
 _MAX_OBJECTS, _MAX_SCANNED, _MAX_FOLLOWED = 3000, 2048, 16
+THREAD_CURE = (
+    "An SQLite connection works only on the thread that opened it. Open it with"
+    " devicestack.per_worker(lambda: sqlite3.connect(path)), or pass workers=0."
+)
 
 
 def find(holder: Any, name: str) -> dict[str, Any]:
@@ -140,10 +146,12 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         yield from (("", value.__self__), ("", getattr(value, "__func__", None)))
     elif cls in (staticmethod, classmethod, property):
         yield "", value.fget if cls is property else value.__func__
+    elif cls is _CACHED_FUNCTION:  # only the collector can list what it has cached
+        yield from (("'s cache", each) for _, each in _entries(gc.get_referents(value)))
     elif not _is_opaque(cls):
         if issubclass(cls, functools.partial):
             yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
-        if issubclass(cls, (dict, *_CONTAINERS)):
+        if issubclass(cls, _CONTAINERS):
             yield from _entries(value)
         if cls.__module__ != "builtins":
             yield from _attributes(value)
@@ -151,7 +159,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 
 def _entries(container: Any) -> Iterator[tuple[str, Any]]:
     """A few from each end of a large container, passing over plain values."""
-    base: Any = next(each for each in (dict, *_CONTAINERS) if isinstance(container, each))
+    base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
     size = base.__len__(container)
     ends: list[Any] = [enumerate(base.__iter__(container))]
     if base is dict:
@@ -165,27 +173,26 @@ def _entries(container: Any) -> Iterator[tuple[str, Any]]:
             yield from [(f"[{k!r}]", v) for k, v in itertools.islice(kept, _MAX_FOLLOWED)]
 
 
+def namespace(value: Any) -> dict[str, Any] | None:
+    """An object's own attributes, where it has any that are worth a look."""
+    cls: Any = type(value)
+    if cls.__module__ == "builtins" or not cls.__dictoffset__ or _is_opaque(cls):
+        return None
+    found: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    return found
+
+
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     """Those of the object, of its slots, and of the program's own classes."""
-    with contextlib.suppress(AttributeError):
-        held = object.__getattribute__(value, "__dict__")
-        yield from [(f".{name}", each) for name, each in list(held.items())]
-    for name, each in _class_attributes(type(value)):
-        if type(each) is types.MemberDescriptorType:
-            with contextlib.suppress(AttributeError):  # an empty slot
-                yield f".{name}", each.__get__(value)
-        elif name != "__init__":
-            yield f".{name}", each
-
-
-def _class_attributes(cls: type) -> Iterator[tuple[str, Any]]:
-    for base in cls.__mro__:
-        if base.__module__ != "builtins":
-            programs = _is_programs(getattr(sys.modules.get(base.__module__), "__file__", None))
-            if programs or vars(base).get("__slots__"):
-                for name, each in list(vars(base).items()):
-                    if programs or type(each) is types.MemberDescriptorType:
-                        yield name, each
+    yield from [(f".{name}", each) for name, each in list((namespace(value) or {}).items())]
+    for base in type(value).__mro__:
+        programs = _is_programs(base)
+        for name, each in list(vars(base).items()) if programs or "__slots__" in vars(base) else ():
+            if type(each) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # an empty slot
+                    yield f".{name}", each.__get__(value)
+            elif programs and name != "__init__":
+                yield f".{name}", each
 
 
 def _variables(function: Any) -> Iterator[tuple[str, Any]]:
@@ -194,12 +201,28 @@ def _variables(function: Any) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             found[name] = cell.cell_contents
-    if _is_programs(function.__code__.co_filename):
-        with contextlib.suppress(ValueError):
-            found.update(inspect.getclosurevars(function).globals)
+    names = list(_names(function.__code__)) if _is_programs(function) else []
+    found |= {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for owner, value in list(found.items()):
+        if issubclass(type(value), (type, types.ModuleType)) and _is_programs(value):
+            found |= {f"{owner}.{name}": vars(value)[name] for name in names if name in vars(value)}
     return ((f"'s {name}", each) for name, each in found.items())
 
 
-def _is_programs(file: str | None) -> bool:
-    """Whether code is the program's own, and not an installed library's."""
-    return not (file or "").startswith(_LIBRARY_FOLDERS)
+def _names(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that it mentions, in its comprehensions and lambdas too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _is_programs(code: Any) -> bool:
+    """Whether a function, class or module is the program's own, and not an installed library's."""
+    if type(code) is types.FunctionType:
+        return not code.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+    module = sys.modules.get(code.__module__) if issubclass(type(code), type) else code
+    names = getattr(module, "__dict__", {})
+    if names.get("__name__") in sys.builtin_module_names:
+        return False
+    return not (names.get("__file__") or "").startswith(_LIBRARY_FOLDERS)

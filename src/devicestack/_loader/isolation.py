@@ -7,6 +7,7 @@ The replacements look at the calling thread's cursor, and without one they call 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import pickle
@@ -21,6 +22,7 @@ from typing import Any
 from . import sample
 
 _SEEDING = frozenset(("seed", "setstate", "set_state", "manual_seed", "set_rng_state"))
+_TORCH_FUNCTIONS = ("manual_seed", "seed", "initial_seed", "get_rng_state", "set_rng_state")
 _EVERY_SAMPLE = object()
 
 
@@ -67,6 +69,8 @@ def advice(moved: list[str], isolated: bool) -> str:
 def _own_generator(library: str, seeding: bool = False) -> Any:
     """The generator that stands for a library's global one here. None outside isolated code."""
     at = sample.cursor.get()
+    if at is not None and seeding and not at.isolated:
+        at.seeded = library
     if at is None or not at.isolated:
         return None
     key, found = at.generators.get(library, (None, None))
@@ -145,19 +149,21 @@ class _Redirected:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
 
-def _global_functions() -> Iterator[tuple[str, str, Any]]:
-    """Each one's library, the generator's method that it stands for, and the function."""
-    for name in filter(functools.partial(hasattr, random.Random), random.__all__):
-        yield "random", name, getattr(random, name)
-    if numpy := sys.modules.get("numpy"):
-        for name in numpy.random.__all__:
-            method = "random_sample" if name in ("ranf", "sample") else name
-            if hasattr(numpy.random.RandomState, method):
-                yield "numpy", method, getattr(numpy.random, name)
-    if torch := sys.modules.get("torch"):
-        for name in ("manual_seed", "seed", "initial_seed", "get_rng_state", "set_rng_state"):
-            yield "torch", name, getattr(torch, name)
-            yield "torch", name, getattr(torch.random, name)
+def _global_functions() -> Iterator[tuple[Any, str, _Redirected]]:
+    """Each one's module and name, and a stand-in for it."""
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    modules: list[tuple[str, Any, Any]] = [("random", random, random.Random)]
+    if numpy:
+        modules.append(("numpy", numpy.random, numpy.random.RandomState))
+    if torch:
+        modules += [("torch", each, _torch_classes()[1]) for each in (torch, torch.random)]
+    for library, module, cls in modules:
+        for name in _TORCH_FUNCTIONS if library == "torch" else module.__all__:
+            method = "random_sample" if library == "numpy" and name in ("ranf", "sample") else name
+            if hasattr(cls, method):
+                function = getattr(module, name)
+                original = function.__wrapped__ if type(function) is _Redirected else function
+                yield module, name, _Redirected(library, method, original)
 
 
 _lock = threading.RLock()  # re-entrant, because the garbage collector may call `_restore`
@@ -170,10 +176,7 @@ def redirect_while_alive(owner: object) -> None:
     with _lock:
         _owners.add(id(owner))
         weakref.finalize(owner, _restore, id(owner))
-        stand_ins = {}
-        for library, name, function in _global_functions():
-            original = function.__wrapped__ if type(function) is _Redirected else function
-            stand_ins[id(original)] = _Redirected(library, name, original)
+        stand_ins = {id(each.__wrapped__): each for _, _, each in _global_functions()}
         for module in list(sys.modules.values()):
             if issubclass(type(module), ModuleType):
                 names = object.__getattribute__(module, "__dict__")  # a lazy module stays asleep
@@ -186,6 +189,21 @@ def redirect_while_alive(owner: object) -> None:
         for name in ("random", "getrandbits"):
             if type(method := getattr(shared, name)) is not _Redirected:
                 _replace(vars(shared), name, _Redirected("random", name, method))
+
+
+@contextlib.contextmanager
+def noting_seeds() -> Iterator[None]:
+    """In the block, seeding a global generator works as ever, and sets the cursor's `seeded`."""
+    owner = object()
+    try:
+        with _lock:
+            _owners.add(id(owner))
+            for module, name, stand_in in _global_functions():
+                if name in _SEEDING and type(getattr(module, name)) is not _Redirected:
+                    _replace(vars(module), name, stand_in)
+        yield
+    finally:
+        _restore(id(owner))
 
 
 def _replace(names: dict[str, Any], name: str, stand_in: _Redirected) -> None:

@@ -11,7 +11,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._arrays.kind import Kind
 from .._arrays.kinds import GPU, is_host_array, kind_of
@@ -22,6 +22,7 @@ from .._data import tree as trees
 from .._data.holders import PLAIN
 from .._errors import type_name
 from . import handles, sample
+from .failures import Failed, add_note
 from .order import USED_UP, Numbered
 from .per_worker import own
 from .plan import Plan
@@ -29,12 +30,6 @@ from .state import Bookmark, Progress
 from .turns import Turns
 
 _PATIENCE = 5  # seconds
-
-
-class Failed(NamedTuple):
-    """Keeps the place of an item that could not be read, for `on_error`."""
-
-    error: Exception
 
 
 class Reader:
@@ -105,9 +100,7 @@ class Reader:
                 self._position += 1
                 yield self._position - 1, item
         except Exception as error:
-            error.add_note(
-                f"DeviceLoader was reading sample {self._position} of epoch {cursor.epoch}"
-            )
+            add_note(error, "reading", [self._position], cursor.epoch)
             raise
         finally:
             # It may hold a lock or a connection that only this thread can release.

@@ -17,8 +17,9 @@ from .._core.thread import read_default
 from .._errors import LoaderWarning, type_name
 from .._typing import DeviceLike, DevicesLike
 from . import isolation, plan, sample
-from .batch import Job, Work
+from .batch import Work
 from .epochs import EpochSetter
+from .job import Job
 from .order import Order, Sampler
 from .passes import Pass, Start
 from .per_worker import own

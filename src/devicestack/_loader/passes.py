@@ -16,7 +16,9 @@ from typing import Any, NamedTuple, Self
 from .._core.carry import Handoff
 from .._errors import LoaderWarning
 from . import isolation
-from .batch import Job, Work
+from .batch import Work
+from .failures import Skips
+from .job import Job
 from .plan import Plan
 from .staging import Staged, deliver
 from .state import Progress
@@ -24,7 +26,6 @@ from .stats import Stats
 from .workers import Inline, Threaded
 
 _COPIES_AHEAD = 2
-_MAX_FAILURES = 100  # in a row
 _END, _AGAIN = object(), object()
 
 
@@ -55,7 +56,7 @@ class Pass:
         self._end: int | None = None
         self._window: deque[Job] = deque()
         self._staged: dict[int, Staged] = {}
-        self._failures_in_a_row = 0
+        self._skips = Skips()
         self._random_states: dict[str, object] = {}
         self._lock = threading.RLock()  # nobody waits for a worker while holding it
 
@@ -191,6 +192,8 @@ class Pass:
                 return _END
             if job is not None and (not window or window[0] is not job):
                 return _AGAIN
+            if work is not None and work.turns.watches:
+                work.turns.check()
             if work is not None and (work.turns.warnings or self._random_states):
                 self._warn(work)
             if job is None or job.shares is None or not job.finished:
@@ -201,7 +204,7 @@ class Pass:
                 self.close()
                 return _END
             if self._plan.on_error is not None:
-                self._skip(job, self._plan.on_error)
+                self._skips.report(job, self._plan, self._stats.skipped)
             batch = self._deliver(job) if job.shares else _AGAIN
             window.popleft()
             self._count(job)
@@ -244,28 +247,6 @@ class Pass:
             if (message := messages.pop(0)) not in self._warned:
                 self._warned.add(message)
                 warnings.warn(message, LoaderWarning, stacklevel=4)
-
-    def _skip(self, job: Job, on_error: Callable[[Any, Exception], object]) -> None:
-        """Report failures in their order, so that the outcome never depends on the workers."""
-        failures, job.failures, previous = job.failures, (), -1
-        for row, position, error in failures:
-            self._failures_in_a_row = 1 + (self._failures_in_a_row if row == previous + 1 else 0)
-            previous = row
-            if self._failures_in_a_row >= _MAX_FAILURES:
-                error.add_note(
-                    f"{_MAX_FAILURES} samples in a row have failed, so on_error gives up."
-                )
-                raise error
-            on_error(position, error)
-            self._stats.skipped.append(position)
-        if previous != len(job.samples) - 1:
-            self._failures_in_a_row = 0
-        if not job.shares and self._plan.even_shards:
-            raise RuntimeError(
-                f"Every sample of batch {job.number} was skipped. Without that batch this shard"
-                " would be shorter than the others, which would wait for it for ever. Mend or"
-                " remove those samples, or raise batch_size."
-            ) from failures[-1][2]
 
     def _raise_for(self, job: Job) -> None:
         if not job.finished:

@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -46,6 +46,8 @@ class Plan:
     workers: int
     prefetch: int
     timeout: float | None
+    # The roles that an earlier pass found unfit for several workers at once.
+    unsafe: set[str] = field(default_factory=set)
 
     @functools.cached_property
     def gpus(self) -> list[Device]:

@@ -19,7 +19,7 @@ def generator(seed: int, *key: int) -> Any:
 class Cursor:
     """Set while the loader calls the user's code. Moving to the next sample is a single store."""
 
-    __slots__ = ("__weakref__", "epoch", "generators", "isolated", "purpose", "sample", "seed")
+    seeded: str | None = None  # a library whose global generator the user's code has seeded
 
     def __init__(self, seed: int, epoch: int, purpose: int, isolated: bool) -> None:
         self.seed = seed

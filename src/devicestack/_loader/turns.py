@@ -1,4 +1,4 @@
-"""Let workers take turns in whichever of the source, transform and collate holds a handle."""
+"""Let workers take turns in whichever of the source, transform and collate cannot be shared."""
 
 from __future__ import annotations
 
@@ -10,36 +10,40 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._data.holders import PLAIN
 from .._errors import type_name
-from . import handles
+from . import handles, isolation, sample
 from .plan import Plan
+from .watch import Change, Watch
 
 # Loaders that share a handle, as a training and a validation set may, must share a lock too.
 _locks: weakref.WeakValueDictionary[tuple[int, object], Any] = weakref.WeakValueDictionary()
 _registry = threading.RLock()
-THREAD_CURE = (
-    "An SQLite connection works only on the thread that opened it. Open it with"
-    " devicestack.per_worker(lambda: sqlite3.connect(path)), or pass workers=0."
-)
+_QUIETLY = "To keep this without the warning, pass thread_safe=False."
 
 
 class Turns:
-    """One pass's locks. Each of the three roles is looked at before its first call, and after."""
+    """One pass's locks. Each role is looked at before its first call and after, then watched."""
 
     def __init__(self, plan: Plan) -> None:
         holders = {"source": plan.source.data, "transform": plan.transform, "collate": plan.collate}
         self._holders = {role: each for role, each in holders.items() if each is not None}
         self._indexable, self._workers = plan.source.indexable, plan.workers
+        self._unsafe = plan.unsafe
         self._own = threading.RLock()
         self.shared = threading.RLock()
         self.serial: set[str] = set()  # the roles that are called by one thread at a time
         self._unseen: set[str] = set()  # the roles that may yet open a handle in their first call
         self._found: dict[str, dict[str, Any]] = {}
+        self.watches: dict[str, Watch] = {}
         self.warnings: list[str] = []
         self.tied = False  # whether a handle works on the consumer's thread alone
         self.first_done = threading.Event()  # no other sample is begun before the first is loaded
         if plan.workers and plan.thread_safe is None:
             self._unseen.update(role for role in self._holders if not self._look(role))
+            self.serial |= plan.unsafe
+            for role in self._unseen - plan.unsafe if plan.workers > 1 else ():
+                self.watches[role] = Watch(self._holders[role], role)
         elif plan.workers and not plan.thread_safe:
             self._serialise(set(self._holders), list(self._holders.values()))
         if not self._unseen:
@@ -70,15 +74,67 @@ class Turns:
         if role not in self._unseen and role not in self.serial:
             return function(argument)
         with self._own, self.shared:
-            result = function(argument)
-            if role in self._unseen:
-                self._look(role)
-                self._unseen.discard(role)
+            result = (
+                self._first_call(role, function, argument)
+                if role in self._unseen
+                else function(argument)
+            )
             if role == "source" and role in self.serial and "item" not in self._found:
                 # A member of an archive, or an image not yet decoded, goes on using the handle.
                 self._found["item"] = handles.find(result, "item")
                 self.serial.update(self._holders if self._found["item"] else ())
             return result
+
+    def _first_call(self, role: str, function: Callable[[Any], Any], argument: Any) -> Any:
+        watch, cursor = self.watches.get(role), sample.cursor.get()
+        assert cursor is not None
+        cursor.seeded = None
+        with isolation.noting_seeds() if watch else contextlib.nullcontext():
+            result = function(argument)
+        if self._look(role):
+            self.watches.pop(role, None)
+        elif watch and cursor.seeded:
+            problem = f"The {role} seeds the global generator of {cursor.seeded}"
+            self._found_unsafe(role, problem, "Pass isolate_random=True to load in parallel.")
+        elif watch:
+            changes = self._check(role, watch, "")
+            # An object that is stored with a number or a name may be a cache of one entry, and its
+            # next entry would come too late to tell.
+            stored = {type(each.value) for each in changes} - {bool}
+            if stored & PLAIN and stored - PLAIN:
+                self.serial.add(role)
+        self._unseen.discard(role)
+        return result
+
+    def check(self) -> None:
+        """Between batches, see what has been stored since the first call."""
+        for role, watch in self.watches.copy().items():
+            if role not in self._unseen:
+                late = "" if role in self.serial else " Some batches of this pass may be wrong."
+                self._check(role, watch, late)
+
+    def _check(self, role: str, watch: Watch, late: str) -> list[Change]:
+        changes = watch.changes()
+        for path, value, replaces in changes:
+            if found := handles.find(value, path):
+                problem = f"{next(iter(found))} was opened during the pass"
+            elif replaces:
+                problem = f"{path} was replaced during the pass"
+            else:
+                continue
+            cure = f"To load in parallel, make the {role} with devicestack.per_worker(lambda: ...)."
+            self._found_unsafe(role, problem, cure + late)
+            break
+        return changes
+
+    def _found_unsafe(self, role: str, problem: str, cure: str) -> None:
+        self.serial.add(role)
+        self._unsafe.add(role)
+        self.watches.pop(role, None)
+        self.warnings.append(
+            f"{problem}, and workers share it. So the {role} is now called by one worker at a time."
+            f" {cure} {_QUIETLY}"
+        )
 
     def _look(self, role: str) -> bool:
         """Whether there is nothing more to find out about the role."""
@@ -112,7 +168,8 @@ class Turns:
 def _advice(role: str, path: str, handle: Any, tied: bool) -> str:
     library = handles.library_of(handle)
     if tied:
-        return f"{path} is a {type_name(handle)}, so batches load without workers. {THREAD_CURE}"
+        problem = f"{path} is a {type_name(handle)}, so batches load without workers."
+        return f"{problem} {handles.THREAD_CURE}"
     if library in handles.SINGLE_THREADED:
         reason = f"{path} is from {library}, which crashes if two threads use it at once"
         cure = "Even per_worker cannot help: to load in parallel, make a DataLoader the source."
@@ -122,7 +179,4 @@ def _advice(role: str, path: str, handle: Any, tied: bool) -> str:
             "To load in parallel, open it with devicestack.per_worker(lambda: ...), or pass"
             " thread_safe=True if sharing it is safe."
         )
-    return (
-        f"{reason}. So the {role} is called by one worker at a time. {cure} To keep this"
-        " without the warning, pass thread_safe=False."
-    )
+    return f"{reason}. So the {role} is called by one worker at a time. {cure} {_QUIETLY}"

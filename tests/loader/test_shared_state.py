@@ -1,0 +1,146 @@
+"""Datasets that count on having a process to themselves, and show no handle at the first sample."""
+
+import random
+import threading
+import warnings
+
+import numpy
+import pytest
+
+import devicestack as ds
+from devicestack import DeviceLoader, LoaderWarning
+from support import WAIT, need
+
+COUNT = 96
+
+
+class Dataset:
+    def __init__(self, read, **held):
+        self.read = read
+        vars(self).update(held)
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        return self.read(self, index)
+
+
+def let_others_run():
+    threading.Event().wait(0.0002)
+
+
+def values(loader):
+    return numpy.concatenate(list(loader)).tolist()
+
+
+def from_the_latest_shard(self, index):
+    number, row = divmod(index, 12)
+    if self.number != number:
+        self.number = number
+        let_others_run()
+        self.shard = numpy.arange(12) + 12 * number
+    return self.shard[row]
+
+
+def test_source_that_keeps_its_latest_shard():
+    loader = DeviceLoader(Dataset(from_the_latest_shard, number=None), batch_size=4, workers=4)
+    with pytest.warns(LoaderWarning, match=r"source\.shard was replaced.*per_worker") as caught:
+        assert values(loader) == values(loader) == list(range(COUNT))
+    assert ["may be wrong" in str(each.message) for each in caught] == [False]
+
+
+def test_per_worker_is_the_cure():
+    source = ds.per_worker(lambda: Dataset(from_the_latest_shard, number=None))
+    assert values(DeviceLoader(source, batch_size=4, workers=4)) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("role", ["source", "transform"])
+def test_scratch_attribute_is_reported_and_the_next_pass_is_right(role):
+    def read(self, index):
+        self.scratch = numpy.array(index)
+        let_others_run()
+        return self.scratch
+
+    holder = Dataset(read)
+    options = {"source": range(COUNT), role: holder if role == "source" else holder.__getitem__}
+    loader = DeviceLoader(**options, batch_size=4, workers=4)
+    with pytest.warns(LoaderWarning, match=rf"{role}\.scratch was replaced.*may be wrong"):
+        list(loader)
+    assert values(loader) == list(range(COUNT))
+
+
+def test_file_that_is_opened_at_a_later_sample(tmp_path):
+    def read(self, index):
+        if index == 50:
+            self.files["late"] = (tmp_path / "a").open("w")
+        return index
+
+    source = Dataset(read, files={})
+    with pytest.warns(LoaderWarning, match=r"source\.files\['late'\] was opened"):
+        list(DeviceLoader(source))
+    source.files["late"].close()
+
+
+def test_counters_caches_and_data_that_is_loaded_once_stay_parallel():
+    both = threading.Barrier(2)
+
+    def read(self, index):
+        self.calls += index > 0
+        self.cache[index] = numpy.array(index)
+        if self.data is None:
+            self.data, self.loaded = numpy.arange(COUNT), True
+        if index in (90, 91):
+            both.wait(WAIT)
+        return self.data[index]
+
+    loader = DeviceLoader(Dataset(read, calls=0, cache={}, data=None, loaded=False))
+    assert list(loader) == list(loader) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("library", ["random", "numpy.random", "torch"])
+def test_image_and_mask_that_are_drawn_from_one_seed(library):
+    module = random if library == "random" else need(library)
+    name = "manual_seed" if library == "torch" else "seed"
+    original = getattr(module, name)
+
+    def draw(index):
+        getattr(module, name)(index)
+        let_others_run()
+        return float(module.rand(()) if library == "torch" else module.random())
+
+    source = Dataset(lambda self, index: draw(index) == draw(index))
+    with pytest.warns(LoaderWarning, match="source seeds the global generator.*isolate_random"):
+        assert all(DeviceLoader(source, workers=4))
+    assert getattr(module, name) is original
+    with warnings.catch_warnings(action="error"):
+        assert all(DeviceLoader(source, workers=4, isolate_random=True))
+
+
+def test_dataset_that_needs_worker_info_gets_the_cure():
+    data = need("torch").utils.data
+
+    class Sharded(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(data.get_worker_info().id, 9))
+
+    with pytest.raises(AttributeError, match=r"get_worker_info\(\) gives None"):
+        list(DeviceLoader(Sharded()))
+
+
+def test_pytorchs_wrappers_around_a_lazily_opened_file(tmp_path):
+    data = need("torch").utils.data
+    (tmp_path / "a").write_bytes(bytes(range(COUNT)))
+
+    def read(self, index):
+        self.file = self.file or (tmp_path / "a").open("rb", buffering=0)
+        self.file.seek(index)
+        let_others_run()
+        return self.file.read(1)[0]
+
+    parts = [Dataset(read, file=None) for _ in "ab"]
+    source = data.Subset(data.ConcatDataset(parts), range(0, 2 * COUNT, 2))
+    with pytest.warns(LoaderWarning, match=r"source\.dataset\.datasets\[0\]\.file"):
+        assert values(DeviceLoader(source, batch_size=4, workers=4)) == [*range(0, COUNT, 2)] * 2
+    for part in parts:
+        part.file.close()
