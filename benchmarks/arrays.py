@@ -23,6 +23,15 @@ def main():
     walks = {f"{leaves:,} leaves": walk(leaves) for leaves in (1_000, 10_000)}
     report("to_device on a tree that is in place; 10x is linear", race(walks, 21), "us")
 
+    tree = [numpy.zeros(1) for _ in range(1_000)]
+    moves = {
+        "in place": statement("to_device(tree, 'cpu')", {**names, "tree": tree}, 20),
+        "copied": statement("to_device(tree, 'cpu', copy=True)", {**names, "tree": tree}, 10),
+        "to a virtual GPU": statement("to_device(tree, 0)", {**names, "tree": tree}, 2),
+    }
+    with ds.testing.virtual_gpus(1):
+        report("to_device of 1,000 NumPy leaves", race(moves, 21), "us")
+
 
 if __name__ == "__main__":
     main()

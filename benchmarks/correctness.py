@@ -1,7 +1,7 @@
 """Run the same programs under each installed library's scope, and print who gets them right.
 
 Each judges by where a new array lands. devicestack and CuPy run on simulated GPUs; PyTorch uses
-its `cpu` and `meta` devices, and JAX two CPU devices.
+its `cpu` and `meta` devices, and JAX two CPU devices. Under `steer`, those two run on virtual GPUs.
 """
 
 import asyncio
@@ -24,12 +24,24 @@ class Library(NamedTuple):
     landed: Callable
     stream_scope: Callable | None = None  # None where it has no stream without a GPU
     pool: Callable = ThreadPoolExecutor
+    setting: Callable = contextlib.nullcontext  # what the programs run in
 
 
 @contextlib.contextmanager
 def patched_pool(workers):
     with ds.patch_threads(), ThreadPoolExecutor(workers) as pool:
         yield pool
+
+
+def steered(name, landed):
+    """The library under our scope. As in its own column, 0 is the CPU, where it starts."""
+
+    @contextlib.contextmanager
+    def setting():
+        with ds.testing.virtual_gpus(1, libraries=[name]), ds.steer(name, factories=True):
+            yield
+
+    return Library(lambda n: ds.device(n - 1), landed, None, patched_pool, setting)
 
 
 def libraries():
@@ -51,6 +63,7 @@ def libraries():
             "PyTorch",
             Library(lambda n: torch.device(names[n]), lambda: int(torch.empty(1).is_meta)),
         )
+        yield "PyTorch, steered", steered("torch", lambda: int(torch.empty(1).is_cuda))
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     if jax := optional("jax"):
         cpus = jax.devices()
@@ -58,6 +71,7 @@ def libraries():
             "JAX",
             Library(lambda n: jax.default_device(cpus[n]), lambda: jax.numpy.ones(1).device.id),
         )
+        yield "JAX, steered", steered("jax", lambda: jax.numpy.ones(1).device.id)
 
 
 def tasks(library):
@@ -170,7 +184,8 @@ def verdict(program, library):
         return "not run"
     wrong = {task_streams: "stream", pool_streams: "bytes"}.get(program, "device")
     try:
-        return "right" if support.in_thread(program, library) else f"**wrong {wrong}**"
+        with library.setting():
+            return "right" if support.in_thread(program, library) else f"**wrong {wrong}**"
     except Exception as error:
         return f"`{type(error).__name__}`"
 

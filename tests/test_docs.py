@@ -24,6 +24,9 @@ def test_code_on_the_page_runs(page, tmp_path):
     for heavy in ("distributed", "scipy"):
         if heavy in code:
             installed(heavy)
+    libraries = [name for name in ("torch", "jax") if f"import {name}" in code]
+    for name in libraries:
+        installed(name)
     if "def test_" in code:
         (tmp_path / "test_page.py").write_text(code)
         arguments = ["-p", "devicestack._edges.pytest_plugin", "--virtual-gpus=4", str(tmp_path)]
@@ -32,7 +35,8 @@ def test_code_on_the_page_runs(page, tmp_path):
     elif "import cupy" in code:
         assert python(code + "print('end')", gpus=4).endswith("end")
     else:
-        script = f"import devicestack\nwith devicestack.testing.virtual_gpus(4): exec({code!r})"
+        gpus = f"devicestack.testing.virtual_gpus(4, libraries={libraries})"
+        script = f"import devicestack\nwith {gpus}: exec({code!r})"
         assert python(script + "\nprint('end')").endswith("end")
 
 
@@ -63,7 +67,7 @@ def test_reference_covers_every_public_name():
 
 def test_benchmarks_and_soaks_still_run():
     need_simulator()
-    names = ["scopes", "gpu_scopes", "loops", "arrays", "loader", "correctness", "soak"]
+    names = ["scopes", "gpu_scopes", "loops", "arrays", "steering", "loader", "correctness", "soak"]
     command = [sys.executable, "-m", "benchmarks", "--quick", *names]
     done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -50,6 +50,8 @@ def test_module_moves_in_place_unless_it_is_copied(torch):
     assert places(model) == {"cpu"}
     assert ds.to_gpu(model, 1) is model
     assert (places(model), ds.get_device_from_array(model).id) == ({"cuda:1"}, 1)
+    lazy = ds.replicate(torch.nn.LazyLinear(1), [2])[0]
+    assert lazy(torch.ones(3).cuda(2)).device.index == 2
     empty = torch.nn.ReLU()
     assert ds.to_gpu(empty, 1) is empty
 
@@ -96,12 +98,18 @@ def test_container_with_a_to_method_is_moved_by_it(torch):
         def to(self, device):
             return Encoding(self.ids.to(device), self.calls + 1)
 
+    @dataclasses.dataclass
+    class Mixed(Encoding):
+        weights: object = None
+
     class InPlace(collections.UserDict):
         def to(self, device):
             self.data = {key: value.to(device) for key, value in self.items()}
 
     assert ds.to_gpu(Encoding(torch.ones(1)), 1).calls == 1
     assert ds.to_gpu(Encoding(numpy.ones(1)), 1).ids.device.id == 1  # no tensor: a plain tree
+    mixed = ds.to_gpu(Mixed(torch.ones(1), weights=numpy.ones(1)), 1)  # `to` would leave one behind
+    assert (mixed.ids.device.index, mixed.weights.device.id) == (1, 1)
     parts = ds.split_and_load(InPlace(ids=torch.arange(4)), [1, 2])
     assert [(part["ids"].device.index, len(part["ids"])) for part in parts] == [(1, 2), (2, 2)]
     assert ds.gather(parts, "cpu")["ids"].tolist() == [0, 1, 2, 3]
@@ -125,6 +133,7 @@ def test_optimizer_stays_behind_with_a_warning(torch):
         pass
 
     optimizer = Optimizer(network(torch).parameters(), lr=1)
+    optimizer.device = torch.device("cpu")  # this does not make it an array
     with pytest.warns(RuntimeWarning, match=r"tree\['o'\].param_groups\[0\]\['params'\]\[0\]"):
         ds.to_gpu({"o": optimizer})
 

@@ -150,7 +150,7 @@ def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _is_array(leaf: Any) -> bool:
-    return not move.moves_whole(leaf) and kind_of(leaf) is not None
+    return not (move.moves_itself(leaf) or is_holder(leaf)) and kind_of(leaf) is not None
 
 
 def _bytes_of(array: Any) -> Any:

@@ -12,6 +12,7 @@ from .._checks import import_numpy
 from .._core.carry import finish
 from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
+from .._data.holders import stray
 from .._data.location import is_numpy_scalar, is_sparse, locate, order_of
 from .kind import Kind, native
 
@@ -124,12 +125,15 @@ def kind_of(value: object) -> Kind | None:
     if is_numpy_scalar(value):
         return None
     if is_host_array(value):
+        locate(value)  # this notes NumPy's class, which the tree walker then passes quickly
         return _known.setdefault(cls, MASKED if hasattr(value, "_mask") else HOST)
     for name in _libraries.NAMES:
         if sys.modules.get(name) is not None and (kind := of_library(name)).claims(value):
             return _known.setdefault(cls, kind)
     if is_sparse(value):
         return SPARSE
+    if hasattr(value, "device") and not hasattr(value, "shape") and stray(value, None):
+        return None  # it only remembers a device, as a trainer that holds a model may
     return None if locate(value) is None else FOREIGN
 
 

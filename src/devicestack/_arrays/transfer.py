@@ -20,7 +20,7 @@ from .._data.location import host_types, is_numpy_scalar
 from .._errors import InvalidDeviceError, quote, type_name
 from .._typing import Array, DeviceLike
 from .kinds import kind_of
-from .move import move, moves_whole, must_move, way_back
+from .move import move, moves_itself, moves_whole, must_move, way_back
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -98,8 +98,8 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
 def with_own_copies(leaves: list[Any], wanted: Callable[[Any], bool]) -> list[Any]:
     """The leaves, with deep copies of the `wanted` ones. What those share, their copies share."""
     memo: dict[int, Any] = {}
-    for holder in filter(is_holder, leaves):
-        for _, value in reachable(holder):
+    for leaf in filter(wanted, leaves):
+        for _, value in reachable(leaf):
             # PyTorch refuses to deep-copy a tensor that has a history, but clones it.
             if getattr(type(value), "grad_fn", None) is not None and value.grad_fn is not None:
                 memo.setdefault(id(value), value.clone())
@@ -167,7 +167,8 @@ def to_cpu(tree: Any, *, copy: bool = False) -> Any:
 def check_movable(value: object) -> None:
     """For a value that is a whole tree by itself."""
     is_number = isinstance(value, Number) or is_numpy_scalar(value)
-    if not (value is None or is_number or moves_whole(value) or kind_of(value)):
+    has_method = moves_itself(value) or is_holder(value)
+    if not (value is None or is_number or has_method or kind_of(value)):
         raise TypeError(
             f"Cannot move {type_name(value)} {quote(value)}: it is no array, tree or number."
             " Give its class a __to_device__(device) method that returns it moved."

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from itertools import islice
 
 from .._errors import DeviceError
-from .location import locate
+from .location import array_types, locate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ _STRAY_SEARCH = 2000
 
 def is_holder(value: object) -> bool:
     """Whether it is a PyTorch module, or holds tensors and has a `.to(device)` of its own."""
-    if not hasattr(type(value), "to") or (torch := sys.modules.get("torch")) is None:
+    if type(value) in array_types or not hasattr(type(value), "to"):
+        return False
+    if (torch := sys.modules.get("torch")) is None:
         return False
     if isinstance(value, torch.Tensor) or not callable(type(value).to):  # type: ignore[attr-defined]
         return False
@@ -41,10 +44,17 @@ def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
             yield f"{path}.data", value.data
 
 
+def has_other_arrays(holder: Any) -> bool:
+    """Whether it has arrays that are not PyTorch's, outside any module."""
+    torch = sys.modules["torch"]
+    own = torch.Tensor, torch.nn.Module, getattr(sys.modules.get("numpy"), "generic", torch.Tensor)
+    return any(_is_array(x) and not isinstance(x, own) for _, x in reachable(holder, own))
+
+
 def stray(leaf: object, target: int | None) -> str | None:
     """The path in `leaf` of an array that is not on `target`. Any array counts if that is None."""
     numpy_scalar = getattr(sys.modules.get("numpy"), "generic", ())
-    for (path, value), _ in zip(reachable(leaf), range(_STRAY_SEARCH), strict=False):
+    for path, value in reachable(leaf, limit=_STRAY_SEARCH):
         if _is_array(value) and not isinstance(value, numpy_scalar):
             try:
                 if locate(value) not in (None, target):
@@ -58,28 +68,33 @@ def _is_array(value: object) -> bool:
     return hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack_device__")
 
 
-def reachable(root: object, closed: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+def reachable(
+    root: object, closed: tuple[type, ...] = (), limit: int | None = None
+) -> Iterator[tuple[str, Any]]:
     """`root` and all that its attributes and items lead to, nearest first, each after its path.
 
-    It does not look into arrays, code, or instances of `closed`.
+    It does not look into arrays, code, or instances of `closed`. It stops after about `limit`
+    objects.
     """
     found, seen = [("", root)], {id(root)}
     for path, value in found:
         yield path, value
         if isinstance(value, (*closed, *_CODE)) or (_is_array(value) and value is not root):
             continue
-        for step, child in _children(value):
+        if limit is not None and len(found) > limit:
+            continue
+        for step, child in _children(value, limit):
             if type(child) not in PLAIN and id(child) not in seen:
                 seen.add(id(child))
                 found.append((path + step, child))
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
     deque = getattr(sys.modules.get("collections"), "deque", list)
     if isinstance(value, dict):
-        items = list(dict.items(value))
+        items = list(islice(dict.items(value), limit))
     elif isinstance(value, (list, tuple, set, frozenset, deque)):
-        items = list(enumerate(value))
+        items = list(islice(enumerate(value), limit))
     else:
         items = []
     yield from ((f"[{key!r}]", item) for key, item in items if type(item) not in PLAIN)

@@ -54,6 +54,11 @@ def is_dataset(value: object) -> bool:
     return hasattr(type(value), "data_vars") and "xarray" in sys.modules
 
 
+def is_labels(value: object) -> bool:
+    """Whether it is the mapping of an xarray object's coordinates, which stay on the host."""
+    return hasattr(type(value), "xindexes") and not is_dataset(value)
+
+
 def rebuild_dataset(node: Any, items: dict[Any, Any]) -> Any:
     """Each variable brings its own labels, which may have been cut. The others are the node's."""
     xarray = sys.modules["xarray"]

@@ -71,7 +71,7 @@ def kind_of(node: object) -> str | None:
     if cls in array_types:
         return None
     if isinstance(node, Mapping):
-        return None if is_sparse(node) else _MAPPING  # DOK is a dict
+        return None if is_sparse(node) or nodes.is_labels(node) else _MAPPING  # DOK is a dict
     if isinstance(node, (list, tuple)):
         return _SEQUENCE
     if hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__"):
@@ -93,9 +93,14 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     return leaves, _visit(tree, is_leaf, leaves, 0)
 
 
+def is_moved_by_to(node: object) -> bool:
+    """Whether a container is a holder. If `.to` would leave arrays behind, it is a plain tree."""
+    return holders.is_holder(node) and not holders.has_other_arrays(node)
+
+
 def look_inside(tree: Any) -> tuple[list[Any], Shape]:
     """`flatten`, with a holder's tensors in place of the holder. Its shape is only for paths."""
-    leaves, shape = flatten(tree, holders.is_holder)
+    leaves, shape = flatten(tree, is_moved_by_to)
     if array_types.issuperset(map(type, leaves)) or not any(map(holders.is_holder, leaves)):
         return leaves, shape
     found: dict[str, Any] = {}

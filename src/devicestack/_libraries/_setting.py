@@ -11,9 +11,9 @@ from .._core.device import Device
 
 class _Record:
     def __init__(self) -> None:
-        self.device: Device | None = None  # the one that was last in force
+        self.id: int | None = None  # of the device that was last in force
         self.ours: Any = None  # the value that stands for it
-        self.users: dict[Device | None, Any] = {}
+        self.users: dict[int | None, Any] = {}  # by device, what is put aside
 
 
 class Setting(ThreadLocal):
@@ -28,10 +28,11 @@ class Setting(ThreadLocal):
     def follow(self, device: Device | None, ours: Any, swap: Callable[[Any], Any]) -> None:
         """`ours` stands for `device`. `swap` sets the library's value, and returns the old one."""
         record = self.record
-        if device == record.device:
+        id = None if device is None else device.id
+        if id == record.id:
             return
-        found = swap(record.users.pop(device, ours))
-        if record.device is None or found != record.ours:
-            record.users[record.device] = found
-        record.device = device
+        found = swap(record.users.pop(id, ours))
+        if record.id is None or found != record.ours:
+            record.users[record.id] = found
+        record.id = id
         record.ours = ours

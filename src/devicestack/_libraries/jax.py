@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _backends
 from .._arrays.kind import Kind, working_on
-from .._core.device import Device, DummyDevice
+from .._core.device import Device, DummyDevice, from_id
 from .._errors import DeviceUnavailableError
 from .._names.spelling import stand_ins
 from ._setting import Setting
@@ -24,7 +25,16 @@ def _gpus() -> dict[int, Any]:
 
 
 def _device(device: Device) -> Any:
-    return jax.local_devices(backend="cpu")[0] if device is DummyDevice else _gpus()[device.id]
+    return _look_up(_backends.active, device.id)
+
+
+@functools.lru_cache(maxsize=64)
+def _look_up(backend: object, id: int) -> Any:
+    """The backend is in the key because a number means another device under virtual GPUs."""
+    if id < 0:
+        return jax.local_devices(backend="cpu")[0]
+    KIND.check(from_id(id))
+    return _gpus()[id]
 
 
 class _Arrays(Kind):
@@ -85,7 +95,6 @@ class _Arrays(Kind):
 
     def adopt(self, array: Any, dtype: str | None = None) -> Any:
         device = self.locate(array)
-        self.check(device)
         target = _device(device)
         if device is DummyDevice:
             # JAX may go on reading a host array after the call, so it gets one of its own.
@@ -110,10 +119,7 @@ _default_device = Setting()
 
 def _follow(device: Device | None, stream: Any) -> None:
     """JAX keeps streams of its own, so only the device is steered."""
-    try:
-        wanted = None if device is None else _device(device)
-    except KeyError:
-        raise DeviceUnavailableError(KIND.lacks(device or DummyDevice)) from None
+    wanted = None if device is None else _device(device)
     _default_device.follow(device, wanted, jax.default_device.swap_local)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _backends
@@ -14,7 +13,7 @@ from .._arrays.kind import Kind, as_bits, native, working_on
 from .._arrays.kinds import is_host_array
 from .._backends.local import ThreadLocal, per_thread
 from .._backends.virtual.devices import virtual_libraries
-from .._core.device import Device, DummyDevice
+from .._core.device import Device, DummyDevice, from_id
 from .._core.streams import NewStream, ScopeStream
 from .._core.thread import local, on_gpu
 from ._setting import Setting
@@ -184,40 +183,44 @@ _default_device = Setting()
 
 
 def _follow_factories(device: Device | None, stream: Any) -> None:
-    KIND.check(device or DummyDevice)
-    _default_device.follow(device, _modes_for(device), _swap_device_modes)
+    # On the CPU a mode would slow every operation, and change nothing.
+    modes = () if device is None or device.id < 0 else _modes_for(_backends.active, device.id)
+    _default_device.follow(device, modes, _swap_device_modes)
 
 
-@functools.cache
-def _modes_for(device: Device | None) -> _Modes:
+@functools.lru_cache(maxsize=64)
+def _modes_for(backend: object, gpu: int) -> _Modes:
     """The mode of `with torch.device(...)`, which `torch.compile` knows, under any others."""
-    if device is None or device is DummyDevice:
-        return ()  # a mode would slow every operation, and change nothing
-    return ((0, DeviceContext(str(device))),)
+    KIND.check(from_id(gpu))  # once for each backend
+    return ((0, DeviceContext(f"cuda:{gpu}")),)
 
 
 def _swap_device_modes(new: _Modes) -> _Modes:
     """A user's `with torch.device(...)` pops the top mode, so each must come back to its place."""
-    with editing_modes() as modes:
-        old = tuple((at, mode) for at, mode in enumerate(modes) if isinstance(mode, DeviceContext))
-        for _, mode in old:
-            modes.remove(mode)
-        for at, mode in new:
-            modes.insert(at, mode)
-    return old
+    old, modes = [], []
+    for at, mode in enumerate(take_modes()):
+        if isinstance(mode, DeviceContext):
+            old.append((at, mode))
+        else:
+            modes.append(mode)
+    for at, mode in new:
+        modes.insert(at, mode)
+    put_modes(modes)
+    return tuple(old)
 
 
 def followers(factories: bool) -> list[Callable[[Device | None, Any], None]]:
     return [_follow_cuda, _follow_factories] if factories else [_follow_cuda]
 
 
-@contextlib.contextmanager
-def editing_modes() -> Iterator[list[Any]]:
-    """This thread's function modes, oldest first, as a list to change."""
-    count = torch._C._len_torch_function_stack()
-    modes = [torch.overrides._pop_mode() for _ in range(count)][::-1]
-    try:
-        yield modes
-    finally:
-        for mode in modes:
-            torch.overrides._push_mode(mode)
+def take_modes() -> list[Any]:
+    """Take all of this thread's function modes off. The oldest is first."""
+    modes: list[Any] = []
+    while torch._C._len_torch_function_stack():
+        modes.insert(0, torch._C._pop_torch_function_stack())
+    return modes
+
+
+def put_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)

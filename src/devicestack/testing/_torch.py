@@ -20,7 +20,7 @@ from .._backends.local import ThreadLocal
 from .._backends.virtual import array as virtual
 from .._backends.virtual.devices import virtual_libraries
 from .._libraries.steer import steer
-from .._libraries.torch import KIND, DeviceContext, editing_modes, torch
+from .._libraries.torch import KIND, DeviceContext, put_modes, take_modes, torch
 
 _CPU = -1
 _TAG = "_virtual_gpu"
@@ -167,7 +167,8 @@ def _shared_gpu(name: str, inputs: list[Any]) -> int:
     elif name in _HOST_INDICES:
         others = [each for each in inputs[1:] if each.is_floating_point() or _gpu_of(each) >= 0]
         inputs = [inputs[0], *others]
-    places = dict.fromkeys(_gpu_of(t) for t in inputs if _gpu_of(t) != _CPU or t.dim())
+    with torch._C.DisableTorchFunction():  # a lazy module's parameter would refuse `dim`
+        places = dict.fromkeys(_gpu_of(t) for t in inputs if _gpu_of(t) != _CPU or t.dim())
     if len(places) > 1:
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {name} found"
@@ -247,13 +248,14 @@ def _set_mode(wanted: bool) -> None:
     """PyTorch keeps modes by thread. Ours goes under the user's, who will pop theirs first."""
     if wanted == (_thread.mode is not None):
         return
-    with editing_modes() as modes:
-        if wanted:
-            _thread.mode = _Mode()
-            modes.insert(int(bool(modes) and type(modes[0]) is DeviceContext), _thread.mode)
-        elif _thread.mode in modes:
-            modes.remove(_thread.mode)
-            _thread.mode = None
+    modes = take_modes()
+    if wanted:
+        _thread.mode = _Mode()
+        modes.insert(int(bool(modes) and type(modes[0]) is DeviceContext), _thread.mode)
+    elif _thread.mode in modes:
+        modes.remove(_thread.mode)
+        _thread.mode = None
+    put_modes(modes)
 
 
 def _set_mode_in_scope(device: object, stream: object) -> None:

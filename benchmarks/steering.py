@@ -1,0 +1,65 @@
+"""What `steer` costs a PyTorch operation, and a scope.
+
+The GPUs are virtual, and PyTorch's calls to CUDA are not timed: a CPU build has none.
+"""
+
+import contextlib
+import os
+from unittest import mock
+
+import devicestack as ds
+from devicestack._arrays.kinds import of_library
+
+from .harness import optional, race, report, statement
+
+
+def steered(*libraries, scope=contextlib.nullcontext, **options):
+    @contextlib.contextmanager
+    def inside():
+        with ds.steer(*libraries, **options), scope():
+            yield
+
+    return inside
+
+
+def operations(torch):
+    names = {"x": torch.ones(4)}
+    times = {
+        "no steer": statement("x + x", names, 10_000, ds.cpu),
+        'steer("torch")': statement("x + x", names, 10_000, steered("torch", scope=ds.cpu)),
+        "with factories, in a CPU scope": statement(
+            "x + x", names, 10_000, steered("torch", scope=ds.cpu, factories=True)
+        ),
+        "PyTorch's own device mode": statement("x + x", names, 10_000, lambda: torch.device("cpu")),
+    }
+    report("A PyTorch operation on 4 numbers", race(times, 41))
+
+
+def scopes(name, own_scope, gpu):
+    names = {"device": ds.device, "own": own_scope, "gpu": gpu}
+    times = {
+        "ours and its own, by hand": statement("with device(1), own(gpu): pass", names, 2_000),
+        "steered": statement("with device(1): pass", names, 2_000, steered(name, factories=True)),
+    }
+    report(f"A scope for devicestack and {name}", race(times, 41))
+
+
+def main():
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if torch := optional("torch"):
+        torch.set_num_threads(1)
+        operations(torch)
+        with ds.testing.virtual_gpus(2):
+            # The stand-in's own mode and follower would be timed too, so PyTorch is only told
+            # that it has the GPU. No tensor is made.
+            with mock.patch.object(of_library("torch"), "lacks", lambda device: None):
+                scopes("torch", torch.device, "cuda:1")
+    if jax := optional("jax"):
+        with ds.testing.virtual_gpus(2, libraries=["jax"]):
+            scopes("jax", jax.default_device, jax.devices("gpu")[1])
+    if not torch or not jax:
+        print("\nPyTorch or JAX is not installed, and was not timed.")
+
+
+if __name__ == "__main__":
+    main()
