@@ -77,7 +77,7 @@ def _read(device: Any) -> int | None:
 
 def _put(tensor: Any, gpu: int) -> Any:
     if _gpu_of(tensor) != gpu:
-        tensor = tensor.clone()
+        tensor = tensor.to(copy=True)
         _tag(_bearer(tensor), gpu)
     return tensor
 
