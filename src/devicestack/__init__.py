@@ -45,6 +45,8 @@ _LAZY = {
     "._threads.pool": ("Thread", "ThreadPoolExecutor"),
     "._arrays.namespace": ("xp",),
     "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
+    "._arrays.seeding": ("seed_all",),
+    "._arrays.usage": ("MemoryStats", "empty_cache", "memory_stats", "placement"),
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
     "._parallel": ("gather", "map_devices", "replicate", "split_and_load"),
     "._parallel.pool": ("DevicePool",),
@@ -72,7 +74,9 @@ if TYPE_CHECKING:
     from . import testing as testing
     from ._arrays.dispatch import check_same_device, get_array_module, numpy_fallback
     from ._arrays.namespace import xp
+    from ._arrays.seeding import seed_all
     from ._arrays.transfer import to_cpu, to_device, to_gpu
+    from ._arrays.usage import MemoryStats, empty_cache, memory_stats, placement
     from ._hardware.gpus import (
         DeviceInfo,
         check_cuda_available,
@@ -129,6 +133,7 @@ __all__ = [
     "InvalidDeviceError",
     "LoaderWarning",
     "MemoryInfo",
+    "MemoryStats",
     "Scope",
     "ScopeWarning",
     "Thread",
@@ -143,6 +148,7 @@ __all__ = [
     "device_info",
     "device_stack",
     "emptiest_gpu",
+    "empty_cache",
     "gather",
     "get_array_module",
     "get_default_device",
@@ -154,13 +160,16 @@ __all__ = [
     "local_device",
     "map_devices",
     "memory_info",
+    "memory_stats",
     "num_gpus",
     "numpy_fallback",
     "patch_threads",
     "per_worker",
+    "placement",
     "replicate",
     "resolve_devices",
     "sample_rng",
+    "seed_all",
     "set_default_device",
     "split_and_load",
     "steer",

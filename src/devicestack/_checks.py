@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+
 from ._errors import quote, type_name
 
 TYPE_CHECKING = False  # importing `typing` would slow the package's import
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 _numpy: Any = None
@@ -34,6 +37,18 @@ def check_integer(name: str, value: object, minimum: int) -> int:
 def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type_name(value)} {quote(value)}")
+
+
+def users_frame() -> tuple[FrameType | None, int]:
+    """The nearest caller outside this library and Python's own, and its `stacklevel`."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package != "devicestack" and package not in sys.stdlib_module_names:
+            return frame, level
+        frame, level = frame.f_back, level + 1
+    return None, 1
 
 
 def import_numpy() -> Any:

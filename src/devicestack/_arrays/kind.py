@@ -102,6 +102,16 @@ class Kind:
     def finish(self, array: Any) -> None:
         """Block until the work that this thread has queued for the array has ended."""
 
+    def nbytes(self, array: Any) -> int:
+        return int(array.nbytes)
+
+    def usage(self, gpu: Device) -> tuple[int, int]:
+        """The used and the cached bytes of the library's allocator. It creates no context."""
+        return 0, 0
+
+    def empty_cache(self, gpu: Device) -> None:
+        """Free those cached bytes. `gpu` is current."""
+
 
 def as_bits(array: Any) -> tuple[Any, str | None]:
     """The array and None, or an integer view and the dtype's name where NumPy itself lacks it.

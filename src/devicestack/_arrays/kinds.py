@@ -101,6 +101,12 @@ class _Gpu(Own):
     def finish(self, array: Any) -> None:
         finish(array.device.id)
 
+    def usage(self, gpu: Device) -> tuple[int, int]:
+        return _backends.active.memory().usage(gpu.id)
+
+    def empty_cache(self, gpu: Device) -> None:
+        _backends.active.memory().empty_cache(gpu.id)
+
 
 class _Sparse(Kind):
     def _cure(self, array: Any) -> str:
@@ -127,14 +133,19 @@ def kind_of(value: object) -> Kind | None:
     if is_host_array(value):
         locate(value)  # this notes NumPy's class, which the tree walker then passes quickly
         return _known.setdefault(cls, MASKED if hasattr(value, "_mask") else HOST)
-    for name in _libraries.NAMES:
-        if sys.modules.get(name) is not None and (kind := of_library(name)).claims(value):
+    for kind in loaded_kinds():
+        if kind.claims(value):
             return _known.setdefault(cls, kind)
     if is_sparse(value):
         return SPARSE
     if hasattr(value, "device") and not hasattr(value, "shape") and stray(value, None):
         return None  # it only remembers a device, as a trainer that holds a model may
     return None if locate(value) is None else FOREIGN
+
+
+def loaded_kinds() -> list[Kind]:
+    """Those of the other libraries that the program has imported."""
+    return [of_library(name) for name in _libraries.NAMES if sys.modules.get(name) is not None]
 
 
 def of_library(name: str) -> Kind:

@@ -81,7 +81,7 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
         and must_move(leaf, target, functools.partial(trees.path_of, shape, at, "tree"), copy)
     }
     if not moving and not copy:
-        _release()
+        release_sources()
         return tree
     moved: dict[int, Any] = {}
     with contextlib.ExitStack() as undo, dropping_on_failure(moved, [target]):
@@ -89,7 +89,7 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
             if is_holder(leaf):
                 undo.callback(way_back(leaf))
             moved[key] = move(leaf, target)
-        _release()
+        release_sources()
         result = trees.rebuild(shape, [moved.get(id(leaf), leaf) for leaf in leaves])
         undo.pop_all()
         return result
@@ -190,8 +190,8 @@ def dropping_on_failure(made: Any, targets: Iterable[Device]) -> Iterator[None]:
         raise
 
 
-def _release() -> None:
-    # Polling an event on a thread with no context would create one.
+def release_sources() -> None:
+    """Let go of the arrays that finished copies read. Polling with no context would create one."""
     backend = _backends.active
     if not backend.virtual and backend.has_context():
         backend.memory().release()

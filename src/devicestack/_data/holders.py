@@ -6,7 +6,7 @@ import sys
 from itertools import islice
 
 from .._errors import DeviceError
-from .location import array_types, locate
+from .location import array_types, is_numpy_scalar, locate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,32 +30,36 @@ def is_holder(value: object) -> bool:
     return isinstance(value, torch.nn.Module) or any(True for _ in tensors_of(value))
 
 
-def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
-    """The tensors that a holder's `.to` is expected to move, each after its path in the holder."""
-    torch = sys.modules["torch"]
-    packed = torch.nn.utils.rnn.PackedSequence
-    for path, value in reachable(holder, (torch.Tensor, torch.nn.Module, packed)):
-        if isinstance(value, torch.Tensor):
+def arrays_in(holder: Any) -> Iterator[tuple[str, Any]]:
+    """The arrays of any library that an object holds, each after its path in that object.
+
+    Of a module and a `PackedSequence`, they are those that its `.to` moves.
+    """
+    torch = sys.modules.get("torch")
+    own = (torch.nn.Module, torch.nn.utils.rnn.PackedSequence) if torch else ()
+    for path, value in reachable(holder, own):
+        if _is_array(value):
             yield path, value
-        elif isinstance(value, torch.nn.Module):
+        elif isinstance(value, own[:1]):
             for name, tensor in (*value.named_parameters(), *value.named_buffers()):
                 yield f"{path}.{name}", tensor
-        elif isinstance(value, packed):  # its `batch_sizes` belong on the CPU
+        elif isinstance(value, own[1:]):  # its `batch_sizes` belong on the CPU
             yield f"{path}.data", value.data
 
 
+def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
+    """Those of its arrays that a holder's `.to` is expected to move."""
+    return (pair for pair in arrays_in(holder) if isinstance(pair[1], sys.modules["torch"].Tensor))
+
+
 def has_other_arrays(holder: Any) -> bool:
-    """Whether it has arrays that are not PyTorch's, outside any module."""
-    torch = sys.modules["torch"]
-    own = torch.Tensor, torch.nn.Module, getattr(sys.modules.get("numpy"), "generic", torch.Tensor)
-    return any(_is_array(x) and not isinstance(x, own) for _, x in reachable(holder, own))
+    return not all(isinstance(x, sys.modules["torch"].Tensor) for _, x in arrays_in(holder))
 
 
 def stray(leaf: object, target: int | None) -> str | None:
     """The path in `leaf` of an array that is not on `target`. Any array counts if that is None."""
-    numpy_scalar = getattr(sys.modules.get("numpy"), "generic", ())
     for path, value in reachable(leaf, limit=_STRAY_SEARCH):
-        if _is_array(value) and not isinstance(value, numpy_scalar):
+        if _is_array(value):
             try:
                 if locate(value) not in (None, target):
                     return path
@@ -65,7 +69,8 @@ def stray(leaf: object, target: int | None) -> str | None:
 
 
 def _is_array(value: object) -> bool:
-    return hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack_device__")
+    has_protocol = hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack_device__")
+    return has_protocol and not is_numpy_scalar(value)
 
 
 def reachable(

@@ -80,6 +80,20 @@ class _Tensors(Kind):
         if array.is_cuda and not _backends.active.virtual:
             torch.cuda.current_stream(array.device).synchronize()
 
+    def nbytes(self, array: Any) -> int:
+        if array.layout == torch.strided:
+            return 0 if torch.nn.parameter.is_lazy(array) else int(array.nbytes)
+        return int((array._values() if array.is_sparse else array.values()).nbytes)
+
+    def usage(self, gpu: Device) -> tuple[int, int]:
+        if _backends.active.virtual or not torch.cuda.is_initialized():
+            return 0, 0  # a virtual GPU counts tensors with its own arrays
+        used = torch.cuda.memory_allocated(gpu.id)
+        return used, torch.cuda.memory_reserved(gpu.id) - used
+
+    def empty_cache(self, gpu: Device) -> None:
+        torch.cuda.empty_cache()  # of every GPU, because PyTorch has no call for one
+
 
 KIND = _Tensors()
 

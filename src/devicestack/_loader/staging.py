@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _backends
+from .._arrays import log
 from .._arrays.kind import native
 from .._arrays.kinds import GPU, HOST, MASKED, kind_of
 from .._backends.protocol import Backend
@@ -97,6 +98,7 @@ class Staged:
                 memory.wait(earlier.done, earlier.stream)
                 del self._copies[at], earlier
             sources = [share.leaves[leaf] for leaf in share.to_copy]
+            log.copying(sources, share.device)
             self._copies[at] = _Copy(*memory.stage(sources, share.ready, BACKLOG))
 
     def deliver(self, convert: Callable[[Any], Any] | None) -> list[Any]:

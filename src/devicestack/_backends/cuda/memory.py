@@ -15,6 +15,7 @@ import cupy
 import numpy
 
 from ..._data.location import order_of
+from .state import pools_of
 from .streams import PER_THREAD
 
 _PINNED = 1  # cudaMemoryTypeHost
@@ -189,6 +190,14 @@ class CudaMemory:
             reads.trim(0 if gpu == here else math.inf)
         for _, reads in list(self._stagings.values()):
             reads.trim(math.inf)
+
+    def usage(self, gpu: int) -> tuple[int, int]:
+        pools = pools_of(gpu)
+        return sum(each.used_bytes() for each in pools), sum(each.free_bytes() for each in pools)
+
+    def empty_cache(self, gpu: int) -> None:
+        for pool in pools_of(gpu):
+            pool.free_all_blocks()
 
 
 def _host_like(array: Any) -> Any:

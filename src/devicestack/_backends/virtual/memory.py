@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from . import namespace
-from .array import DTYPES, ndarray, place
+from .array import DTYPES, backend, ndarray, place
 
 
 class VirtualMemory:
@@ -54,6 +54,12 @@ class VirtualMemory:
 
     def release(self, wait: bool = False) -> None:
         pass
+
+    def usage(self, gpu: int) -> tuple[int, int]:
+        return backend().pool.used[gpu], 0
+
+    def empty_cache(self, gpu: int) -> None:
+        """A virtual GPU keeps no free blocks."""
 
 
 shared = VirtualMemory()

@@ -103,7 +103,8 @@ def _draw_on_current_gpu(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """As in CuPy, each GPU has its own state, and `seed` sets only the current one's."""
     states, gpu = backend().random_states, backend().current()
     if gpu not in states:
-        states.setdefault(gpu, numpy.random.RandomState())
+        bits = numpy.random.MT19937(backend().seed_of(gpu))
+        states.setdefault(gpu, numpy.random.RandomState(bits))
     return _draw(getattr(states[gpu], name), *args, **kwargs)
 
 

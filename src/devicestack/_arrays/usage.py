@@ -1,0 +1,125 @@
+"""What is on which GPU, and how much of its memory this process holds."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import _backends
+from .._core.choice import as_device, chosen, existing
+from .._core.device import Device, DummyDevice, from_id
+from .._core.resolve import device_of
+from .._data import holders
+from .._data import tree as trees
+from .._errors import DeviceError
+from .._typing import DeviceLike
+from .kind import working_on
+from .kinds import GPU, kind_of, loaded_kinds
+from .transfer import release_sources
+
+
+class MemoryStats(NamedTuple):
+    """What `memory_stats` returns, in bytes."""
+
+    used: int
+    cached: int
+
+
+MemoryStats.__module__ = "devicestack"
+
+
+def placement(tree: object) -> dict[str, Device]:
+    """Where each array of a tree is. It looks inside modules and other objects too.
+
+    Parameters
+    ----------
+    tree
+        An array of any library, or anything that holds arrays.
+
+    Returns
+    -------
+    dict
+        From each array's path, which is the code that reaches it from `tree`, to its device.
+
+    Raises
+    ------
+    DeviceUnavailableError
+        For an array that is on no one device that is known here. A note names its path.
+
+    Examples
+    --------
+    >>> placement({"x": [numpy.zeros(1)], "name": "a"})
+    {"['x'][0]": <Device cpu>}
+    """
+    leaves, shape = trees.flatten(tree, trees.is_moved_by_to)
+    found = {}
+    for path, leaf in zip(trees.paths(shape), leaves, strict=True):
+        step = ""
+        try:
+            for step, array in [("", leaf)] if kind_of(leaf) else holders.arrays_in(leaf):
+                found[path + step] = device_of(array) or DummyDevice
+        except DeviceError as error:
+            error.add_note(f"raised by placement for tree{path}{step}")
+            raise
+    return found
+
+
+def memory_stats(device: DeviceLike = None) -> MemoryStats:
+    """The memory that CuPy and PyTorch hold on a GPU, in this process. It creates no context.
+
+    Parameters
+    ----------
+    device : DeviceLike, optional
+        By default, the device in force, or all GPUs together where none is chosen.
+
+    Returns
+    -------
+    MemoryStats
+        Arrays hold the `used` bytes, and the `cached` ones wait for new arrays. The CPU has none.
+
+    Raises
+    ------
+    DeviceUnavailableError
+        If the GPU is missing.
+
+    Examples
+    --------
+    >>> with virtual_gpus(1):
+    ...     x = xp.zeros(64, device=0)
+    ...     memory_stats(0)
+    MemoryStats(used=512, cached=0)
+    """
+    held = [kind.usage(gpu) for gpu in _gpus(device) for kind in (GPU, *loaded_kinds())]
+    return MemoryStats(sum(used for used, _ in held), sum(cached for _, cached in held))
+
+
+def empty_cache(device: DeviceLike = None) -> None:
+    """Give back a GPU's cached memory, CuPy's and PyTorch's, whichever streams it was kept for.
+
+    CUDA first waits for that GPU's queued work. A GPU with nothing cached is not touched.
+
+    Parameters
+    ----------
+    device : DeviceLike, optional
+        By default, the device in force, or every GPU where none is chosen.
+
+    Raises
+    ------
+    DeviceUnavailableError
+        If the GPU is missing.
+    """
+    for gpu in _gpus(device):
+        for kind in (GPU, *loaded_kinds()):
+            if kind.usage(gpu)[1]:
+                with working_on(gpu):
+                    kind.empty_cache(gpu)
+
+
+def _gpus(spec: DeviceLike) -> list[Device]:
+    """Those that `spec` names, once the arrays that only our finished copies held are freed."""
+    device = chosen() if spec is None else as_device(spec)
+    if device is None:
+        gpus = [from_id(gpu) for gpu in range(_backends.active.count())]
+    else:
+        gpus = [] if device is DummyDevice else [existing(device)]
+    release_sources()
+    return gpus
