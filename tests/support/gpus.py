@@ -13,6 +13,7 @@ import devicestack as ds
 import support
 from devicestack import _backends
 
+CYCLES = 100_000_000
 _numbers = itertools.count(1)
 
 
@@ -80,7 +81,7 @@ def _spin_kernel(cupy):
     return cupy.RawKernel(source, "spin")
 
 
-def spin(cupy, cycles=100_000_000):
+def spin(cupy, cycles=CYCLES):
     """Keep the current stream busy, by default for about 50 ms."""
     _spin_kernel(cupy)((1,), (1,), (importlib.import_module("numpy").int64(cycles),))
 
@@ -119,11 +120,11 @@ class Gpus:
             self.module.cuda.get_current_stream(n).ptr if n < count else 0 for n in range(4)
         )
 
-    def stall(self, stream=None):
+    def stall(self, stream=None, cycles=CYCLES):
         """Hold a stream back, so that a missing wait shows. Simulated ones are always late."""
         if self.kind == "real":
             with stream or self.module.cuda.get_current_stream():
-                spin(self.module)
+                spin(self.module, cycles)
 
     def hold(self):
         """Stop the current stream until the returned event is set."""
@@ -132,10 +133,10 @@ class Gpus:
         stream.launch_host_func(lambda _: release.wait(support.WAIT), None)
         return release
 
-    def late_copy(self, source):
+    def late_copy(self, source, cycles=CYCLES):
         """Stands for a kernel that reads `source`, which the current stream has yet to run."""
         copy = self.module.empty_like(source)
-        self.stall()
+        self.stall(cycles=cycles)
         copy.data.copy_from_device_async(source.data, source.nbytes)
         return copy
 

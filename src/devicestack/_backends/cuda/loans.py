@@ -39,7 +39,8 @@ class Lender:
         self._lent: dict[StreamLoan, Any] = {}
         # Those past MAX_IDLE are let go. One that somebody else keeps alive is lent again.
         self._let_go: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._stranded = False  # whether blocks may be cached for streams that were let go
+        self._stranded = False  # whether some of those have arrays that will be freed unseen
+        self._sweep_due = False  # whether their burst is over, so that this has probably happened
 
         self.allocated_by: dict[int, StreamLoan] = {}  # by address, until a free is seen
         self._escaped: list[int] = []  # those addresses whose loan has ended, in rising order
@@ -47,6 +48,8 @@ class Lender:
 
     def lend(self) -> StreamLoan:
         """The GPU is current."""
+        if self._stranded and not (self._idle and self._lent):
+            self._stranded, self._sweep_due = False, True
         try:
             stream = self._idle.pop()
         except IndexError:
@@ -56,9 +59,6 @@ class Lender:
         return loan
 
     def _another_stream(self) -> Any:
-        if self._stranded:  # the last burst's results were freed after their streams had gone
-            self._stranded = False
-            _free_cached(None)
         try:
             return self._let_go.popitem()[1]
         except KeyError:
@@ -72,10 +72,17 @@ class Lender:
                     self._escaped.insert(at, address)
         loan.addresses.clear()
         self._idle.append(self._lent.pop(loan))
-        if len(self._idle) > MAX_IDLE:
+        self._trim()
+
+    def _trim(self) -> None:
+        """Giving memory to CUDA waits for the whole GPU, so do it only as a burst dies down."""
+        has_surplus = len(self._idle) > MAX_IDLE
+        if self._sweep_due and (has_surplus or not self._lent):
+            self._sweep_due = False
+            _free_cached(self.gpu, None)
+        if has_surplus:
             oldest = self._idle.popleft()  # whose last user's arrays are likeliest to be gone
-            with cupy.cuda.Device(self.gpu):
-                _free_cached(oldest)
+            _free_cached(self.gpu, oldest)
             self._let_go[oldest.ptr] = oldest
             self._stranded = self._stranded or bool(self._escaped)
 
@@ -93,11 +100,12 @@ class Lender:
         return {loan for each in found if (loan := self.allocated_by.pop(each, None))}
 
 
-def _free_cached(stream: Any) -> None:
-    """Give CUDA the free blocks of one stream of the current GPU, or of all."""
+def _free_cached(gpu: int, stream: Any) -> None:
+    """Give CUDA the free blocks of one stream, or of all."""
     pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
     if isinstance(pool, cupy.cuda.MemoryPool):
-        pool.free_all_blocks(stream)
+        with cupy.cuda.Device(gpu):
+            pool.free_all_blocks(stream)
 
 
 class StreamLoan:
@@ -156,8 +164,9 @@ class _Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
     def __init__(self) -> None:
         self.loans: list[StreamLoan] = []
 
-    def malloc_postprocess(self, device_id: int, mem_ptr: int, mem_size: int, **_: int) -> None:
-        if mem_ptr and (loan := self._loan_on(device_id)):
+    def malloc_postprocess(self, mem_ptr: int, mem_size: int, **_: int) -> None:
+        # The `device_id` that CuPy 14.3 passes here is always the first GPU that used the pool.
+        if mem_ptr and (loan := self._loan_on(cupy.cuda.runtime.getDevice())):
             loan.allocated(mem_ptr, mem_size)
 
     def free_preprocess(self, device_id: int, mem_ptr: int, **_: int) -> None:

@@ -1,0 +1,190 @@
+"""Draw a program, run it with and without `stream="new"`, and compare every byte that it reads.
+
+A program is correct as it stands: code hands arrays only to what it starts, and gets them back only
+by waiting for that. Tasks, jobs and bound calls may be started in a scope and waited for outside.
+The reverse is a documented limit, so no program does it.
+"""
+
+import asyncio
+import functools
+import itertools
+import os
+
+import numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import devicestack as ds
+
+SIZE = 4096
+index = st.integers(0, 3)
+gpu_number = st.sampled_from([1, 1, 1, 2])
+simple = st.one_of(
+    st.tuples(st.sampled_from(["write", "upload"])),
+    st.tuples(st.sampled_from(["copy", "replace", "move", "free", "read"]), index),
+)
+
+
+def listed(*steps):
+    return st.lists(st.one_of(*steps), min_size=1, max_size=4)
+
+
+def synchronous(body):
+    return listed(
+        simple,
+        st.tuples(st.just("scope"), gpu_number, body),
+        st.tuples(st.just("generator"), gpu_number, st.lists(body, min_size=1, max_size=2), body),
+    )
+
+
+def asynchronous(body):
+    return listed(
+        simple,
+        st.tuples(st.sampled_from(["pause", "join"])),
+        st.tuples(st.just("async_scope"), gpu_number, body),
+        st.tuples(st.just("async_scope"), gpu_number, body),
+        st.tuples(st.just("task"), body),
+        st.tuples(st.sampled_from(["job", "bound", "to_thread", "call"]), plain_code),
+    )
+
+
+plain_code = st.recursive(listed(simple), synchronous, max_leaves=3)
+programs = asynchronous(asynchronous(asynchronous(asynchronous(listed(simple)))))
+
+
+class Code:
+    """One task, job or generator of a program. Each step of a program names a method."""
+
+    def __init__(self, gpus, stream, pool, numbers, arrays=()):
+        self.gpus, self.stream, self.pool, self.numbers = gpus, stream, pool, numbers
+        self.arrays = list(arrays)
+        self.started = []  # for each child, a function that gives something to await
+        self.log = []
+
+    def child(self):
+        numbers = itertools.count(next(self.numbers) * 7)
+        return Code(self.gpus, self.stream, self.pool, numbers, self.arrays)
+
+    def adopt(self, child):
+        self.arrays += [each for each in child.arrays if not any(each is a for a in self.arrays)]
+        self.log += child.log
+        child.arrays = []
+
+    def run(self, steps):
+        for name, *arguments in steps:
+            getattr(self, name)(*arguments)
+        return self
+
+    async def run_async(self, steps):
+        for name, *arguments in steps:
+            if (waited := getattr(self, name)(*arguments)) is not None:
+                await waited
+
+    async def run_to_the_end(self, steps):
+        await self.run_async(steps)
+        await self.join()
+        return self
+
+    # Arrays
+
+    def write(self):
+        array = self.gpus.module.empty(SIZE, "u1")
+        self.gpus.stall(cycles=1_000_000)
+        array.data.memset_async(next(self.numbers) % 160, SIZE)
+        self.arrays.append(array)
+
+    def upload(self):
+        self.arrays.append(ds.to_gpu(numpy.full(SIZE, next(self.numbers) % 160, "u1")))
+
+    def copy(self, at):
+        if self.arrays:
+            source = ds.to_gpu(self.arrays[at % len(self.arrays)])
+            self.arrays.append(self.gpus.late_copy(source, cycles=1_000_000))
+
+    def replace(self, at):
+        """`x = f(x)`"""
+        if self.arrays:
+            at %= len(self.arrays)
+            self.copy(at)
+            self.free(at)
+
+    def move(self, at):
+        if self.arrays:
+            at %= len(self.arrays)
+            self.arrays[at] = ds.to_device(self.arrays[at], self.gpus[3])
+
+    def free(self, at):
+        if self.arrays:
+            del self.arrays[at % len(self.arrays)]
+
+    def read(self, at):
+        if self.arrays:
+            self.log.append(set(ds.to_cpu(self.arrays[at % len(self.arrays)]).tolist()))
+
+    # Scopes
+
+    def scope(self, gpu, steps):
+        with ds.device(self.gpus[gpu], self.stream):
+            self.run(steps)
+
+    async def async_scope(self, gpu, steps):
+        earlier, self.started = self.started, []
+        with ds.device(self.gpus[gpu], self.stream):
+            await self.run_async(steps)
+        self.started += earlier
+
+    def generator(self, gpu, turns, between):
+        @ds.device(self.gpus[gpu])
+        def take_turns():
+            with ds.device(self.gpus[gpu], self.stream):
+                for steps in turns:
+                    self.run(steps)
+                    yield
+
+        for _ in take_turns():
+            self.run(between)
+
+    # Other tasks and threads
+
+    def pause(self):
+        return asyncio.sleep(0)
+
+    def call(self, steps):
+        self.run(steps)
+
+    async def to_thread(self, steps):
+        await asyncio.to_thread(self.run, steps)
+
+    def task(self, steps):
+        task = asyncio.create_task(self.child().run_to_the_end(steps))
+        self.started.append(lambda: task)
+
+    def job(self, steps):
+        future = self.pool.submit(self.child().run, steps)
+        self.started.append(functools.partial(asyncio.wrap_future, future))
+
+    def bound(self, steps):
+        call = ds.bind(self.child().run)
+        self.started.append(functools.partial(asyncio.to_thread, call, steps))
+
+    async def join(self):
+        while self.started:
+            self.adopt(await self.started.pop()())
+
+
+def outcome(gpus, steps, stream):
+    with ds.ThreadPoolExecutor(1) as pool:
+        code = Code(gpus, stream, pool, itertools.count(1))
+        asyncio.run(ds.device(gpus[1])(code.run_to_the_end)(steps))
+    for at in range(len(code.arrays)):
+        code.read(at)
+    return code.log
+
+
+def test_new_streams_change_no_result(cupy_gpus):
+    @settings(max_examples=int(os.environ.get("TESTS_PROGRAMS", 150)))
+    @given(programs)
+    def check(steps):
+        assert outcome(cupy_gpus, steps, "new") == outcome(cupy_gpus, steps, None)
+
+    check()
