@@ -17,11 +17,12 @@ except ModuleNotFoundError as _error:
     _error.add_note("devicestack.dask needs Dask's scheduler: pip install distributed")
     raise
 
+from ._backends import count_or_explain
 from ._core.carry import Job
 from ._core.device import Device, from_id
 from ._core.resolve import set_default_device
 from ._errors import DeviceUnavailableError
-from ._hardware.gpus import check_cuda_available, count_or_explain
+from ._hardware.gpus import check_cuda_available
 from ._threads.starting import bare
 
 __all__ = ["DevicePlugin"]

@@ -41,8 +41,8 @@ def test_placement_of_a_model_and_its_optimizer():
             "[0].1.bias": -1,
             "[1].param_groups[0]['params'][0]": 1,
         }
-        error = pytest.raises(ds.DeviceError, ds.placement, [torch.ones(1, device="meta")]).value
-        assert error.__notes__ == ["raised by placement for tree[0]"]
+        with pytest.raises(ds.DeviceError, match=r"placement for tree\[0\]"):
+            ds.placement([torch.ones(1, device="meta")])
 
 
 def test_used_bytes_follow_arrays(gpus):

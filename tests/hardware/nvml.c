@@ -25,6 +25,7 @@ int nvmlInit_v2(void) { MAY_FAIL; users++; return 0; }
 int nvmlShutdown(void) { BEGIN; users--; return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { BEGIN; *count = number("NVML_GPUS"); return 0; }
 int nvmlSystemGetCudaDriverVersion(int *version) { BEGIN; *version = 13000; return 0; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { BEGIN; *version = 13000; return 0; }
 
 int nvmlSystemGetDriverVersion(char *text, unsigned size) {
     BEGIN;

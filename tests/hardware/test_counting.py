@@ -160,6 +160,50 @@ def test_gpus_without_cupy_are_not_usable_and_not_ignored(with_nvml):
     assert with_nvml(script, gpus=None, without=["cupy"]) == "0"
 
 
+FALLBACKS = """
+    import warnings, devicestack as ds
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        assert (ds.num_gpus(), ds.is_available(), len(heard)) == (0, False, 0)
+        found = {}, ds.try_gpu(), ds.as_device("auto"), *ds.try_all_gpus()
+    assert set(found) == {{ds.cpu()}}
+    for each in heard:
+        print(each.filename, each.message)
+"""
+
+
+@pytest.mark.parametrize(
+    "first", ["ds.try_gpu()", "ds.resolve_devices()[0]", "ds.device('auto')(ds.get_device)()"]
+)
+def test_falling_back_past_gpus_warns_once(with_nvml, first):
+    (warning,) = with_nvml(FALLBACKS.format(first), gpus=None, without=["cupy"]).splitlines()
+    assert warning.startswith("<string> This machine has a GPU")
+    assert "Install 'cupy-cuda12x" in warning
+
+
+@pytest.mark.parametrize("machine", [{"listed": 0}, {"CUDA_VISIBLE_DEVICES": ""}], ids=str)
+def test_no_warning_where_no_gpu_is_shown(with_nvml, machine):
+    assert with_nvml(FALLBACKS.format("ds.cpu()"), gpus=None, without=["cupy"], **machine) == ""
+
+
+def test_nvml_without_libcuda(with_nvml):
+    script = """
+    import simgpu, support
+    simgpu.Machine.driverGetVersion = lambda self: 0
+    support.simulate(0, hide_nvml=False)"""
+    missing = {"NVML_FAIL": "nvmlSystemGetCudaDriverVersion_v2", "NVML_STATUS": 12}
+    printed = with_nvml(script + FALLBACKS.format("ds.cpu()") + REASON, gpus=None, **missing)
+    warning, reason = printed.splitlines()
+    assert reason.startswith("False False cpu Cannot use cuda:0: nvidia-smi works, but")
+    assert "NVIDIA_DRIVER_CAPABILITIES=compute" in warning
+
+
+def test_default_and_automatic_lists(virtual):
+    assert ds.resolve_devices("auto") == [ds.gpu(0)]
+    with ds.device(2):
+        assert (len(ds.resolve_devices(None)), ds.resolve_devices("auto")) == (4, [ds.gpu(2)])
+
+
 def test_questions(gpus):
     assert (ds.is_available(), ds.check_cuda_available()) == (True, None)
     assert ds.try_all_gpus() == ds.resolve_devices() == [ds.gpu(i) for i in range(gpus.count)]

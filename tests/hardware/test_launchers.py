@@ -128,6 +128,67 @@ def test_ranks_that_cannot_be_told_apart(virtual, monkeypatch, outer, inner, gpu
         assert shard() == items
 
 
+@pytest.mark.parametrize("outer", ["", SLURM])
+@pytest.mark.parametrize(
+    ("inner", "gpu", "items"),
+    [
+        ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", 1, [1, 3, 5]),
+        ("LOCAL_RANK=0 NODE_RANK=0 WORLD_SIZE=1", 0, [0, 1, 2, 3, 4, 5]),
+        ("LOCAL_RANK=1 NODE_RANK=2 WORLD_SIZE=6 LOCAL_WORLD_SIZE=2", 1, [5]),
+        ("LOCAL_RANK=1 NODE_RANK=1 WORLD_SIZE=6 RANK=4", 1, [4]),  # torchrun, told its host
+    ],
+)
+def test_lightning(virtual, monkeypatch, outer, inner, gpu, items):
+    launched(monkeypatch, f"{outer} {inner}")
+    assert (ds.local_device().id, shard()) == (gpu, items)
+
+
+def test_lightning_on_a_later_host_is_not_guessed(virtual, monkeypatch):
+    launched(monkeypatch, "LOCAL_RANK=1 NODE_RANK=1 WORLD_SIZE=6")
+    with pytest.raises(ds.InvalidDeviceError, match=r"Lightning .* Set LOCAL_WORLD_SIZE"):
+        shard()
+    assert ds.local_device().id == 1
+
+
+SECOND_OF_TWO = [
+    "SLURM_LOCALID=1 SLURM_PROCID=1 SLURM_NTASKS=2",
+    "OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2",
+]
+
+
+@pytest.mark.parametrize("outer", ["", *SECOND_OF_TWO])
+@pytest.mark.parametrize(
+    "stray",
+    [
+        "LOCAL_RANK=-1",
+        "LOCAL_RANK=-1 RANK=-1 WORLD_SIZE=-1 NODE_RANK=0",
+        "LOCAL_RANK=-1 WORLD_SIZE=1",
+        "WORLD_SIZE=1",
+        "HOROVOD_SIZE=1",
+        "WORLD_SIZE=1 HOROVOD_SIZE=1",
+    ],
+)
+def test_variables_that_name_no_rank_change_nothing(virtual, monkeypatch, outer, stray):
+    launched(monkeypatch, f"{outer} {stray}")
+    assert (ds.local_device().id, shard()) == ((1, [1, 3, 5]) if outer else (0, list(range(6))))
+
+
+@pytest.mark.parametrize("half", ["RANK=0", "LOCAL_RANK=0"])
+def test_half_a_launcher_does_not_hide_slurms_ranks(virtual, monkeypatch, half):
+    launched(monkeypatch, f"{SECOND_OF_TWO[0]} {half} WORLD_SIZE=1")
+    with pytest.raises(ds.InvalidDeviceError, match=r"WORLD_SIZE=1 .* but Slurm"):
+        shard()
+    with pytest.warns(RuntimeWarning, match="several") if half == "RANK=0" else nullcontext():
+        assert ds.local_device().id == 0
+    launched(monkeypatch, "RANK=0 LOCAL_RANK=0")  # each task runs a torchrun of its own
+    assert shard() == list(range(6))
+
+
+def test_one_rank_in_a_batch_script(monkeypatch):
+    launched(monkeypatch, f"{SLURM} SLURM_JOB_ID=7 RANK=0 WORLD_SIZE=1")
+    assert shard() == list(range(6))
+
+
 def test_auto_as_people_type_it():
     assert list(ds.DeviceLoader(range(2), shard=" Auto", uneven="Pad ")) == [0, 1]
 
@@ -135,7 +196,7 @@ def test_auto_as_people_type_it():
 @pytest.mark.parametrize(
     "launcher", [each for each in LAUNCHERS if all(each[1:4])], ids=lambda each: each.name
 )
-@pytest.mark.parametrize("text", ["", "one", "-1", "1.0"])
+@pytest.mark.parametrize("text", ["", "one", "-2", "1.0"])
 def test_malformed_variable_is_named(monkeypatch, launcher, text):
     monkeypatch.setenv(launcher.local_rank, text)
     with pytest.raises(ds.InvalidDeviceError, match=launcher.local_rank):

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 SETTINGS = (
     "DEVICESTACK_DEVICE",
     "DEVICESTACK_HOOKS",
+    "NODE_RANK",
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
     "SLURM_STEP_NUM_TASKS",

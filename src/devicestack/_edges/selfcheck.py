@@ -11,14 +11,14 @@ from .. import _backends
 from .._checks import import_numpy
 from .._core.device import Device, DummyDevice
 from .._core.resolve import get_device, get_device_from_array
-from .._hardware.gpus import current_gpu, try_all_gpus
+from .._hardware.gpus import current_gpu, is_available, try_all_gpus
 from .._threads.pool import ThreadPoolExecutor
 
 Check = dict[str, Any]
 
 
 def run(kernels: bool) -> dict[str, Any]:
-    gpus = [each for each in try_all_gpus() if each.id >= 0]
+    gpus = try_all_gpus() if is_available() else []
     devices = [*gpus, DummyDevice]
     # Each device is paired with the next one, which is entered inside it.
     pairs = list(zip(devices, devices[1:] + devices[:1], strict=True))

@@ -58,7 +58,7 @@ def check_cuda_available() -> None:
 
 
 def try_gpu(i: SupportsIndex = 0) -> Device:
-    """A GPU if it is usable, else the CPU.
+    """A GPU if it is usable, else the CPU. Where GPUs are present but unusable, it warns once.
 
     Parameters
     ----------
@@ -74,18 +74,18 @@ def try_gpu(i: SupportsIndex = 0) -> Device:
         If `i` is no integer, or is negative.
     """
     device = gpu(i)
-    return device if device.id < _backends.active.count() else DummyDevice
+    return device if device.id < _backends.count_or_warn() else DummyDevice
 
 
 def try_all_gpus() -> list[Device]:
-    """Every usable GPU, else the CPU alone.
+    """Every usable GPU, else the CPU alone. It warns as `try_gpu` does.
 
     Returns
     -------
     list of Device
         It is never empty.
     """
-    return [from_id(i) for i in range(_backends.active.count())] or [DummyDevice]
+    return [from_id(i) for i in range(_backends.count_or_warn())] or [DummyDevice]
 
 
 def current_gpu() -> Device:
@@ -131,15 +131,6 @@ def device_info(spec: DeviceLike = None) -> DeviceInfo:
     return DeviceInfo("CPU", None, memory)
 
 
-def count_or_explain() -> int:
-    """0 only on a machine with no GPU. One whose GPUs are unusable raises."""
-    backend = _backends.active
-    count = backend.count()
-    if not count and backend.present():
-        backend.check(0)
-    return count
-
-
 def local_device(share: bool = False) -> Device:
     """The GPU for this process's local rank, under torchrun, MPI, Slurm and their like.
 
@@ -164,7 +155,7 @@ def local_device(share: bool = False) -> Device:
         If there are several ranks and several GPUs, but no local rank.
     """
     rank, variable = launcher.local_rank()
-    count = count_or_explain()
+    count = _backends.count_or_explain()
     if not count:
         return DummyDevice
     if count > 1 and (sign := launcher.unknown_local_rank()):

@@ -6,6 +6,7 @@ import os
 import warnings
 from typing import NamedTuple
 
+from .._checks import users_frame
 from .._errors import InvalidDeviceError, quote
 
 
@@ -16,7 +17,7 @@ class Launcher(NamedTuple):
     local_rank: str
     rank: str
     size: str
-    local_size: str = ""  # only ever read as a sign of ranks
+    local_size: str = ""
 
 
 def _prefixed(name: str, prefix: str) -> Launcher:
@@ -24,6 +25,7 @@ def _prefixed(name: str, prefix: str) -> Launcher:
 
 
 TORCHRUN = _prefixed("torchrun", "")._replace(size="WORLD_SIZE", local_size="LOCAL_WORLD_SIZE")
+LIGHTNING = TORCHRUN._replace(name="Lightning", rank="")  # with NODE_RANK in place of RANK
 # Ray's workers have no rank. They inherit that of whatever started Ray, which is not their own.
 RAY = Launcher("Ray", "", "", "", "RAY_RAYLET_PID")
 SLURM = Launcher("Slurm", "SLURM_LOCALID", "SLURM_PROCID", "SLURM_NTASKS")
@@ -48,20 +50,64 @@ LAUNCHERS = (
 )
 
 
+def _get(name: str) -> str | None:
+    """None if it is unset. So is PyTorch's -1, which scripts set to mean "not distributed"."""
+    text = os.environ.get(name)
+    if text is None or (name in TORCHRUN[1:] and text.strip() == "-1"):
+        return None
+    return text.strip()
+
+
+def _has(*names: str) -> bool:
+    return all(_get(name) is not None for name in names)
+
+
 def _present() -> list[Launcher]:
     """The launchers that have left a sign, innermost first."""
     found = []
     for each in LAUNCHERS:
-        if each is SLURM and "SLURM_STEP_NUM_TASKS" in os.environ:  # a step may be smaller
+        if each is TORCHRUN and _has("NODE_RANK", each.local_rank) and not _has(each.rank):
+            each = LIGHTNING
+        if each is SLURM and _has("SLURM_STEP_NUM_TASKS"):  # a step may be smaller
             each = each._replace(size="SLURM_STEP_NUM_TASKS")
         # Slurm sets the job's size in an allocation's shell too, which is no rank.
-        if any(name in os.environ and name != SLURM.size for name in each[1:]):
+        if any(_has(name) and name != SLURM.size for name in each[1:]):
             found.append(each)
-    # RANK and WORLD_SIZE with no local rank may number pods, each of which runs an mpirun.
-    inner = found[1:2] if found[:1] == [TORCHRUN] and TORCHRUN.local_rank not in os.environ else []
-    if inner and inner[0].name != SLURM.name and _count(inner[0].size) > _count(TORCHRUN.size) > 0:
+    while len(found) > 1 and _gives_way(found[0], found[1:]):
         del found[0]
     return [] if found == [RAY] else found
+
+
+def _gives_way(first: Launcher, others: list[Launcher]) -> bool:
+    """Whether the variables of what seems the innermost launcher are not about this process."""
+    if _has(first.local_rank):
+        return False
+    if not _has(first.rank) and _count(first.size) == 1:  # left by a profile, or a container image
+        return any(map(_has_several, others))
+    # RANK and WORLD_SIZE may number pods, each of which runs an mpirun.
+    is_pod = first is TORCHRUN and others[0].name != SLURM.name
+    return is_pod and _count(others[0].size) > _count(first.size) > 0
+
+
+def _has_several(launcher: Launcher) -> bool:
+    return not _in_batch_script(launcher) and (
+        _count(launcher.size) > 1 or _count(launcher.rank) > 0
+    )
+
+
+def _in_batch_script(launcher: Launcher) -> bool:
+    """There Slurm describes the whole job, but has started one process."""
+    return launcher is SLURM and _has("SLURM_JOB_ID") and not _has("SLURM_STEP_ID")
+
+
+def _overruled() -> Launcher | None:
+    """An outer launcher with several ranks, where half a set of variables says there is one."""
+    found = _present()
+    if not found or RAY in found or _count(found[0].size) != 1:
+        return None
+    if found[0] is LIGHTNING or _has(found[0].local_rank, found[0].rank):
+        return None
+    return next(filter(_has_several, found[1:]), None)
 
 
 def _same_processes(found: list[Launcher]) -> list[Launcher]:
@@ -72,21 +118,23 @@ def _same_processes(found: list[Launcher]) -> list[Launcher]:
 
 
 def _agree(one: str, other: str) -> bool:
-    values = {os.environ[name].strip() for name in (one, other) if name in os.environ}
-    return len(values) < 2
+    return not _has(one, other) or _get(one) == _get(other)
+
+
+def _sign(launcher: Launcher) -> str:
+    name = next(filter(_has, (launcher.size, *launcher[1:])))
+    return f"{name}={_get(name)}"
 
 
 def detect() -> Launcher | None:
     found = _same_processes(_present())
-    return next(
-        (each for each in found if each.local_rank in os.environ), found[0] if found else None
-    )
+    return next((each for each in found if _has(each.local_rank)), found[0] if found else None)
 
 
 def local_rank() -> tuple[int, str | None]:
     """The rank on this host, and the variable that gave it."""
     launcher = detect()
-    if launcher is None or launcher.local_rank not in os.environ:
+    if launcher is None or not _has(launcher.local_rank):
         return 0, None
     return _number(launcher.local_rank), launcher.local_rank
 
@@ -94,46 +142,64 @@ def local_rank() -> tuple[int, str | None]:
 def unknown_local_rank() -> str | None:
     """The sign of several ranks, where nothing says which of this host's this one is."""
     launcher = detect()
-    if launcher is None or launcher is RAY or launcher.local_rank in os.environ:
+    if launcher is None or launcher is RAY or _has(launcher.local_rank):
         return None
-    if _count(launcher.size) == 1 or _count(launcher.local_size) == 1:
-        return None
-    name = next(name for name in (launcher.size, *launcher[1:]) if name in os.environ)
-    return f"{name}={os.environ[name]}"
+    launcher = _overruled() or launcher
+    return None if 1 in (_count(launcher.size), _count(launcher.local_size)) else _sign(launcher)
 
 
 def rank_and_size() -> tuple[int, int]:
     """The global rank and the number of ranks, both from one launcher."""
     found = _same_processes(_present())
-    whole = (each for each in found if each.rank in os.environ and each.size in os.environ)
-    if (launcher := next(whole, None)) is None:
-        if not found or _count(found[0].size) == 1:
-            return 0, 1
-        wanted = {found[0].rank or "a rank", found[0].size or "the number of ranks"}
+    if outer := _overruled():
         raise InvalidDeviceError(
-            f"{found[0].name} seems to have started this process, but did not set"
-            f" {' or '.join(sorted(wanted - os.environ.keys()))}. Set RANK and WORLD_SIZE for each"
-            " process, or pass shard=(index, count)."
+            f"{_sign(found[0])} says that there is one rank, but {outer.name} has started several"
+            f" ({_sign(outer)}). Unset {found[0].size}, or pass shard=(index, count)."
         )
-    rank, size = _number(launcher.rank), _number(launcher.size)
+    if launcher := next((each for each in found if _has(each.rank, each.size)), None):
+        rank = _number(launcher.rank)
+    elif not found or _count(found[0].size) == 1:
+        return 0, 1
+    elif found[0] is LIGHTNING and _has(LIGHTNING.size):
+        launcher, rank = LIGHTNING, _lightning_rank()
+    else:
+        wanted = found[0].rank or "a rank", found[0].size or "the number of ranks"
+        missing = " or ".join(name for name in wanted if not _has(name))
+        raise InvalidDeviceError(
+            f"{_sign(found[0])} suggests a launcher, but it did not set {missing}. Set RANK and"
+            " WORLD_SIZE for each process, or pass shard=(index, count)."
+        )
+    size = _number(launcher.size)
     if rank >= size:
         raise InvalidDeviceError(
-            f"{launcher.rank}={rank} must be below {launcher.size}={size}. Correct one of them."
+            f"{launcher.rank or 'The rank'}={rank} must be below {launcher.size}={size}."
+            " Correct one of them."
         )
-    in_batch_script = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
-    if launcher is SLURM and size > 1 and in_batch_script:
+    if size > 1 and _in_batch_script(launcher):
         warnings.warn(
             f"SLURM_NTASKS={size}, so this process takes one shard of {size}, but srun did not"
             " start it and the other shards may go unread. Start it with srun, or drop shard=.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=users_frame()[1],
         )
     return rank, size
 
 
+def _lightning_rank() -> int:
+    """It sets no global rank, but numbers its processes host by host."""
+    host = _number("NODE_RANK")
+    if host and not _count(LIGHTNING.local_size):
+        raise InvalidDeviceError(
+            f"NODE_RANK={host}, but Lightning does not say how many ranks each host has. Set"
+            f" {LIGHTNING.local_size} to that, or pass shard=(trainer.global_rank,"
+            " trainer.world_size)."
+        )
+    return host * _count(LIGHTNING.local_size) + _number(LIGHTNING.local_rank)
+
+
 def _count(name: str) -> int:
     """0 if it is unset, or no number."""
-    text = os.environ.get(name, "").strip()
+    text = _get(name) or ""
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
 
 

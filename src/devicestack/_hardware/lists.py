@@ -12,7 +12,7 @@ from .._core.device import Device, DummyDevice, from_id
 from .._errors import InvalidDeviceError, quote, type_name
 from .._names import lists
 from .._typing import DevicesLike
-from .gpus import count_or_explain, try_all_gpus
+from .gpus import try_all_gpus
 
 
 def resolve_devices(
@@ -23,14 +23,15 @@ def resolve_devices(
     Parameters
     ----------
     devices : list of DeviceLike, or str, optional
-        Text such as `"0,1"`, `"0-3"` or `"all"` will do. `"2"` is GPU 2.
+        Text such as `"0,1"`, `"0-3"` or `"all"` will do. `"2"` is GPU 2, and `"auto"` is the
+        one device that `device("auto")` would choose.
     num_gpus : int, optional
         The first so many GPUs. 0 means the CPU.
 
     Returns
     -------
     list of Device
-        With neither argument, `try_all_gpus()`.
+        With neither argument, `try_all_gpus()`, whatever scope is open.
 
     Raises
     ------
@@ -89,7 +90,7 @@ def _each(devices: Any) -> Iterator[Device]:
 
 def _named_by(spec: Any, item: object) -> list[Device]:
     if spec is lists.ALL:
-        return [from_id(i) for i in range(count_or_explain())] or [DummyDevice]
+        return [from_id(i) for i in range(_backends.count_or_explain())] or [DummyDevice]
     try:
         return [as_device(spec)]
     except InvalidDeviceError as error:

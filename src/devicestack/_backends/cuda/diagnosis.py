@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from . import visibility
+from . import nvml, visibility
 
 if TYPE_CHECKING:
     from .devices import CudaBackend
@@ -51,6 +51,12 @@ def _why_none(backend: CudaBackend) -> str:
             " Reinstall it, and keep just one cupy package."
         )
     driver, runtime = backend.versions()
+    if not driver and nvml.inventory():
+        return (
+            "nvidia-smi works, but the driver's CUDA library (libcuda) cannot be loaded. In a"
+            " container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility. Otherwise install the"
+            " driver's compute package."
+        )
     if not driver:
         return (
             "no NVIDIA driver was found. Install one (in a container, pass --gpus all),"

@@ -91,9 +91,10 @@ def _read(library: ctypes.CDLL) -> Inventory | None:
     )
     driver = text.value.decode(errors="replace") if has_version else None
     cuda = ctypes.c_int()
+    # This call fails where libcuda is missing. The one without "_v2" would answer all the same.
     has_cuda = (
-        hasattr(library, "nvmlSystemGetCudaDriverVersion")
-        and library.nvmlSystemGetCudaDriverVersion(ctypes.byref(cuda)) == _SUCCESS
+        hasattr(library, "nvmlSystemGetCudaDriverVersion_v2")
+        and library.nvmlSystemGetCudaDriverVersion_v2(ctypes.byref(cuda)) == _SUCCESS
     )
     return Inventory(tuple(uuids), certain, driver, cuda.value if has_cuda else None)
 
