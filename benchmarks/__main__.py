@@ -8,7 +8,16 @@ import sys
 
 from . import ROOT
 
-DEFAULT = ["scopes", "gpu_scopes", "loops", "arrays", "steering", "loader", "correctness"]
+DEFAULT = [
+    "scopes",
+    "gpu_scopes",
+    "loops",
+    "streams",
+    "arrays",
+    "steering",
+    "loader",
+    "correctness",
+]
 NAMES = [*DEFAULT, "soak"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -21,6 +21,7 @@ from . import ROOT
 
 SECONDS = 460
 PYTEST = ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", "--timeout=60"]
+CRASHED = "tests/loops/test_random_programs.py"
 MACHINE = """
 import sys, support
 from devicestack._edges.cli import main
@@ -37,7 +38,9 @@ sys.exit(status if ds.is_available() else 3)
 def steps():
     """Title, arguments, variables, most seconds, and the exit status that passes."""
     yield "Machine", ["-c", MACHINE], {}, 60, 0
-    yield "Tests", [*PYTEST, "--tb=short", "-rf"], {}, 240, 0
+    # These once crashed the process on an H100, and nobody knows why.
+    yield "Random programs", ["-X", "faulthandler", *PYTEST, "--tb=short", CRASHED], {}, 60, 0
+    yield "Tests", [*PYTEST, "--tb=short", "-rf", "--ignore", CRASHED], {}, 240, 0
     for name, (*_, tests) in WAITS.items():
         arguments = [*PYTEST, "-x", "--tb=no", "-rf", f"tests/{tests}"]
         yield f"Without {name}, a test must fail", arguments, {"TESTS_REMOVE": name}, 30, 1

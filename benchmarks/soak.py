@@ -86,7 +86,7 @@ def tasks(cupy, module):
 
 
 def new_streams(cupy, machine):
-    count, entries = 64, size(157, 2)
+    count, entries = 32, size(313, 2)
     pool, held = cupy.get_default_memory_pool(), []
 
     async def work(together):
@@ -114,6 +114,46 @@ def new_streams(cupy, machine):
     streams, pooled = (last - early for last, early in zip(held[-1], held[0], strict=True))
     title = f'{count} tasks, {count * entries * ROUNDS:,} entries of stream="new"'
     verdict(title, **facts, new_streams=(streams, 0), growth_in_pooled_bytes=(pooled, 0))
+
+
+def leases(cupy, machine):
+    count, pool, held = size(10_000, 100), ds.DevicePool("all", per_device=2), []
+
+    async def request(number):
+        async with pool.lease() as device:
+            array = cupy.zeros(256)
+            if number % 10 == 0:
+                asyncio.current_task().cancel()
+            await asyncio.sleep(0)
+            return array.device.id != device.id
+
+    async def main():
+        tasks = [asyncio.create_task(request(number)) for number in range(count)]
+        await asyncio.sleep(0)
+        for waiting in tasks[11::10]:
+            waiting.cancel()
+        await asyncio.wait(tasks)
+        return sum(task.result() for task in tasks if not task.cancelled())
+
+    def one_round():
+        wrong = asyncio.run(main())
+        for thread in threading.enumerate():
+            if thread.name == "devicestack-wait":
+                thread.join(10)
+        cached = sum(ds.memory_stats(device).cached for device in pool.devices)
+        held.append((threading.active_count(), machine.calls["streamCreate"], cached))
+        return wrong
+
+    facts = in_rounds(one_round)
+    threads, streams, cached = (last - early for last, early in zip(held[-1], held[1], strict=True))
+    verdict(
+        f"{count * ROUNDS:,} leases, a fifth of them cancelled",
+        **facts,
+        places_lost=(sum(pool.busy.values()) + pool.waiting, 0),
+        growth_in_threads=(threads, 0),
+        new_streams=(streams, 0),
+        growth_in_cached_bytes=(cached, 0),
+    )
 
 
 def passes(cupy, machine):
@@ -196,6 +236,7 @@ def main():
     for module in filter(None, (asyncio, optional("uvloop"))):
         tasks(cupy, module)
     new_streams(cupy, machine)
+    leases(cupy, machine)
     passes(cupy, machine)
     for kind in (range, numpy.arange, *([data_frame] if optional("pandas") else [])):
         scaling(kind)

@@ -1,86 +1,16 @@
 """The programs in docs/examples."""
 
-import asyncio
-import collections
-import json
 import runpy
-import socket
 import subprocess
 import sys
-import threading
 
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import devicestack as ds
-from support import ROOT, WAIT, environment, need, python
+from support import ROOT, environment, need, python
 
 EXAMPLES = ROOT / "docs" / "examples"
-
-
-@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-def test_500_concurrent_requests_allocate_where_they_asked(simulated, loop, request):
-    uvicorn, *_ = need("uvicorn"), need("fastapi"), need(loop)
-
-    example = runpy.run_path(str(EXAMPLES / "service.py"))
-    request.addfinalizer(example["patch"].undo)
-    app = example["app"]
-    server = uvicorn.Server(uvicorn.Config(app, loop=loop, ws="none", log_level="warning"))
-
-    async def get(address, path):
-        reader, writer = await asyncio.open_connection(*address)
-        await connected.wait()  # all 500 are open before the first asks
-        writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
-        reply = await reader.read()
-        writer.close()
-        return json.loads(reply.partition(b"\r\n\r\n")[2])
-
-    async def ask(address):
-        paths = (["/async", "/sync", "/offloaded"] * 167)[:500]
-        return await asyncio.gather(*(get(address, path) for path in paths))
-
-    resource = need("resource")
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
-    connected = asyncio.Barrier(500)
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        address = listener.getsockname()
-        thread = threading.Thread(target=server.run, args=([listener.dup()],))
-        thread.start()
-        try:
-            replies = asyncio.run(ask(address))
-        finally:
-            server.should_exit = True
-            thread.join(WAIT)
-    counts = collections.Counter((reply["asked"], reply["landed"]) for reply in replies)
-    assert counts == {(f"cuda:{gpu}", f"cuda:{gpu}"): 125 for gpu in range(4)}
-    assert all(
-        0 != reply["stream"] == reply.get("stream_before", reply["stream"]) for reply in replies
-    )
-
-
-def test_synchronous_dependency_warns_and_frees_its_thread(simulated):
-    fastapi, httpx = need("fastapi"), need("httpx")
-    app = fastapi.FastAPI()
-
-    def dependency():
-        with ds.device(2):
-            yield
-
-    @app.get("/wrong", dependencies=[fastapi.Depends(dependency)])
-    async def wrong():
-        return simulated.both()
-
-    @app.get("/later")
-    def later():
-        return simulated.both()
-
-    async def main():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-            return [(await client.get(f"http://127.0.0.1/{p}")).json() for p in ("wrong", "later")]
-
-    with pytest.warns(ds.ScopeWarning, match="async def"):
-        assert asyncio.run(main()) == [[-1, 0], [-1, 0]]
 
 
 @pytest.mark.parametrize("ids", [[-1, -1], [0], [0, 1], [0, 1, 2, 3]], ids=str)

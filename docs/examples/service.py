@@ -1,28 +1,38 @@
-"""A FastAPI service that spreads requests over GPUs.
+"""A FastAPI service that shares its GPUs between requests.
 
 Serve it from this folder with `uvicorn service:app`. With no GPU it uses the CPU.
 """
 
 import asyncio
-import itertools
 from typing import Annotated
 
 from fastapi import Depends, FastAPI
+from fastapi.responses import JSONResponse
 
 import devicestack as ds
 
 patch = ds.patch_threads()  # so that scopes reach FastAPI's own threads
+pool = ds.DevicePool("all", per_device=2)
 app = FastAPI()
-turns = itertools.cycle(ds.try_all_gpus())
 
 
-async def on_next_device():
+async def lease():
     """It must be `async def`: FastAPI runs a plain `def` in a context that it throws away."""
-    with ds.device(next(turns), stream="new") as device:
+    async with pool.lease(timeout=30) as device:
         yield device
 
 
-Assigned = Annotated[ds.Device, Depends(on_next_device)]
+Leased = Annotated[ds.Device, Depends(lease)]
+
+
+@app.exception_handler(TimeoutError)
+async def overloaded(request, error):
+    return JSONResponse({"detail": "Every GPU is busy. Try again later."}, status_code=503)
+
+
+@app.get("/load")
+async def load():
+    return {"busy": {str(each): n for each, n in pool.busy.items()}, "waiting": pool.waiting}
 
 
 def infer(device):
@@ -36,17 +46,17 @@ def infer(device):
 
 
 @app.get("/async")
-async def async_endpoint(device: Assigned):
+async def async_endpoint(device: Leased):
     result = infer(device)
     await device.wait()  # other requests run here, on their own GPUs and streams
     return {**infer(device), "stream_before": result["stream"]}
 
 
 @app.get("/offloaded")
-async def offloaded_endpoint(device: Assigned):
+async def offloaded_endpoint(device: Leased):
     return await asyncio.to_thread(infer, device)
 
 
 @app.get("/sync")
-def sync_endpoint(device: Assigned):
+def sync_endpoint(device: Leased):
     return infer(device)

@@ -156,3 +156,9 @@ def test_without_numpy_and_cupy():
     """
     expected = "cpu 0 cpu [<Device cpu>] ['ab']\ncuda:1 3"
     assert python(script, without=["numpy", "cupy"]) == expected
+
+
+@pytest.mark.parametrize(("setting", "fast"), [(None, True), ("0", True), ("1", False)])
+def test_plain_core_does_not_import_the_short_cuts(setting, fast):
+    script = "import sys, devicestack; print('devicestack._core.fast' in sys.modules)"
+    assert python(script, DEVICESTACK_PLAIN=setting) == str(fast)

@@ -169,3 +169,13 @@ def test_exit_under_a_cpu_scope_goes_to_a_default_that_was_set_meanwhile(gpus):
         with pytest.warns(ds.ScopeWarning):
             leaked.close()
         assert gpus.both() == (-1, gpus[2])
+
+
+def test_bound_close_ends_a_leaked_scope(gpus):
+    def leaky():
+        with ds.device(gpus[1]):
+            yield
+
+    next(generator := leaky())
+    ds.bind(generator.close)()
+    assert (ds.device_stack(), gpus.both()) == ((), (-1, 0))

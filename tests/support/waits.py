@@ -1,25 +1,59 @@
 """Take one of the library's waits away, to show that the stream tests notice on this machine."""
 
-import importlib
+import pkgutil
 
-_RESULTS = "streams/test_scopes.py::test_result_of_a_pool_with_devices_is_safe_on_any_stream"
-_CONVERTED = "loader/test_staging.py::test_converted_batch_outlasts_the_default_streams_reads"
-# What to replace in `devicestack._backends.cuda`, by what result, and the tests that must fail.
+_CUDA = "devicestack._backends.cuda."
+_NEW_STREAM = "devicestack._core.streams.NewStream."
+_SCOPES = "streams/test_scopes.py"
+_SAME = "streams/test_same_results.py::test_"
+_STAGING = "loader/test_staging.py"
+# What to replace, by what result, and the tests that must then fail.
 WAITS = {
-    "the consumer's wait for a copy": ("memory.CudaMemory.wait", None, "loader/test_staging.py"),
-    "a copy's wait for its block": ("memory._follow_allocation", None, "loader/test_staging.py"),
-    "the wait for a job's results": ("memory.CudaMemory.finish", None, _RESULTS),
-    "the order of a new stream": ("events.order", None, "streams/test_scopes.py"),
-    "the wait for PyTorch's stream": ("streams.CudaStreams.order", None, _CONVERTED),
-    "the submitter's streams": ("streams.CudaStreams.in_use", {}, "streams/test_scopes.py"),
+    "the consumer's wait for a copy": (_CUDA + "memory.CudaMemory.wait", None, _STAGING),
+    "a copy's wait for its block": (_CUDA + "memory._follow_allocation", None, _STAGING),
+    "the wait for PyTorch's stream": (
+        _CUDA + "streams.CudaStreams.order",
+        None,
+        _STAGING + "::test_converted_batch_outlasts_the_default_streams_reads",
+    ),
+    "the wait for a job's results": (
+        _CUDA + "memory.CudaMemory.finish",
+        None,
+        _SCOPES + "::test_result_of_a_pool_with_devices_is_safe_on_any_stream",
+    ),
+    "the submitter's streams": (_CUDA + "streams.CudaStreams.in_use", {}, _SCOPES),
+    "the order of a new stream": (_CUDA + "events.wait", None, _SCOPES),
+    "the wait for a job that outlives its scope": (
+        _NEW_STREAM + "_join_late",
+        None,
+        _SAME + "running_job_is_joined_when_it_ends_and_keeps_its_stream_till_then",
+    ),
+    "the wait at a yield": (
+        _NEW_STREAM + "resume",
+        None,
+        _SAME + "inner_stream_of_a_decorated_generator",
+    ),
+    "the wait at a free": (
+        _CUDA + "loans.StreamLoan.freeing",
+        None,
+        _SAME + "array_from_outside_that_is_freed_inside",
+    ),
+    "the wait at a block's reuse": (
+        _CUDA + "loans.StreamLoan.allocated",
+        None,
+        _SAME + "array_from_inside_that_is_freed_outside",
+    ),
+    "a lease's wait for its work": (
+        "devicestack._core.watch.Work.block",
+        None,
+        "streams/test_pool.py::test_results_are_safe_on_any_stream_after_the_block",
+    ),
 }
 
 
 def remove(name):
     path, result, _ = WAITS[name]
-    module, *owners, attribute = path.split(".")
-    owner = importlib.import_module(f"devicestack._backends.cuda.{module}")
-    for each in owners:
-        owner = getattr(owner, each)
+    owner, _, attribute = path.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
     getattr(owner, attribute)  # it must still exist
     setattr(owner, attribute, lambda *args, **kwargs: result)
