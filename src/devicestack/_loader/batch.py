@@ -161,7 +161,6 @@ def _read_and_transform(
 
     read = turns.guard("source", rows.sample) if rows and ready is None else _replay(ready)
     transform = plan.transform and turns.guard("transform", plan.transform)
-    is_first = job.number == work.first
     items = []
     for index in samples:
         if stopped:
@@ -179,9 +178,6 @@ def _read_and_transform(
             if not plan.skips(error):
                 raise
             job.failures += ((len(items) + len(job.failures), index, error),)
-        if is_first:
-            is_first = False
-            turns.first_done.set()
     if job.failures:
         failed = {row for row, _, _ in job.failures}
         samples = [index for row, index in enumerate(samples) if row not in failed]

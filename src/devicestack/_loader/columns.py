@@ -24,8 +24,8 @@ class _Library:
     def chunks(self, column: Any) -> list[Any]:
         return [column]
 
-    def view(self, chunk: Any) -> Any:
-        """As a NumPy array, if that needs no copy. Else None."""
+    def views(self, chunks: list[Any]) -> list[Any] | None:
+        """Each as a NumPy array, which is the quickest to take from, if that needs no copy."""
         return None
 
     def take(self, chunk: Any, rows: Any) -> Any:
@@ -77,6 +77,31 @@ class _Nullable(_Library):
         """The shape of a row, where the column's type gives one."""
         return None
 
+    def row_shape(self, chunks: list[Any]) -> tuple[int, ...] | None:
+        """The shape that every row of a column of lists has, by its type or in fact."""
+        if (shape := self.fixed_shape(chunks[0])) is not None or any(map(self.has_nulls, chunks)):
+            return shape
+        lengths = (self.lengths(chunk) for chunk in chunks if len(chunk))
+        found = {int(end) for each in lengths for end in (each.min(), each.max())}
+        return tuple(found) if len(found) == 1 else None
+
+    def view(self, chunk: Any) -> Any:
+        """A chunk with no nulls and no lists as a NumPy array. None if that needs a copy."""
+        return None
+
+    def views(self, chunks: list[Any]) -> list[Any] | None:
+        if any(map(self.has_nulls, chunks)):
+            return None
+        if self.lengths(chunks[0][:0]) is None:
+            found = [self.view(chunk) for chunk in chunks]
+            return None if any(each is None for each in found) else found
+        shape = self.row_shape(chunks)
+        inner = shape and self.views([self.elements(chunk) for chunk in chunks])
+        if not shape or not inner:
+            return None
+        pairs = zip(chunks, inner, strict=True)
+        return [each.reshape(len(chunk), *shape, *each.shape[1:]) for chunk, each in pairs]
+
     def pick(self, chunks: list[Any], places: Any) -> Any:
         return self.join([chunks[at].slice(row, 1) for at, row in places])
 
@@ -98,23 +123,17 @@ class _Nullable(_Library):
     def _list_form(self, chunks: list[Any]) -> Form:
         numpy = import_numpy()
         inner = self.form([self.elements(chunk) for chunk in chunks])
-        shape, sample = self.fixed_shape(chunks[0]), inner(self.elements(chunks[0][:0]))
+        shape, sample = self.row_shape(chunks), inner(self.elements(chunks[0][:0]))
         has_nulls = any(map(self.has_nulls, chunks))
-        if shape is None and not has_nulls:
-            lengths = (self.lengths(chunk) for chunk in chunks if len(chunk))
-            found = {int(end) for each in lengths for end in (each.min(), each.max())}
-            shape = tuple(found) if len(found) == 1 else None
 
         def as_list(part: Any) -> list[Any]:
             values, ends = inner(self.elements(part)), self.lengths(part).cumsum().tolist()
             rows = [values[start:end].copy() for start, end in itertools.pairwise([0, *ends])]
-            rows = [
-                row.reshape(shape + row.shape[1:]) if shape and len(row) else row for row in rows
-            ]
+            if shape and not isinstance(sample, list):
+                rows = [row.reshape(shape + row.shape[1:]) if len(row) else row for row in rows]
             return [None if null else row for row, null in zip(rows, self.nulls(part), strict=True)]
 
         if shape is None or isinstance(sample, list):
-            shape = None
             return as_list
         whole = shape + sample.shape[1:]
 
@@ -153,8 +172,6 @@ class _Polars(_Nullable):
 
     def view(self, chunk: Any) -> Any:
         dtype = chunk.dtype
-        while hasattr(dtype, "shape"):
-            dtype = dtype.inner
         if not (dtype.is_numeric() or dtype.is_temporal()) or _is_wide(dtype):
             return None
         try:
@@ -201,8 +218,7 @@ class _Arrow(_Nullable):
         return list(getattr(column, "chunks", [column])) or [column.combine_chunks()]
 
     def view(self, chunk: Any) -> Any:
-        types, kind = sys.modules["pyarrow"].types, chunk.type
-        if not (types.is_primitive(kind) and chunk.null_count == 0):
+        if not sys.modules["pyarrow"].types.is_primitive(chunk.type):
             return None
         try:
             return chunk.to_numpy(zero_copy_only=True)
@@ -278,8 +294,7 @@ class Column:
     def __init__(self, column: Any) -> None:
         library, column = _open(column)
         chunks = library.chunks(column) or [column]
-        views = [library.view(chunk) for chunk in chunks]
-        if all(view is not None for view in views):
+        if (views := library.views(chunks)) is not None:
             library, chunks = _Library(), views
         self._library, self._chunks, self._form = library, chunks, library.form(chunks)
         self._starts = import_numpy().cumsum([0, *map(len, chunks)])

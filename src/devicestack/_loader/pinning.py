@@ -71,16 +71,15 @@ def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) 
     """`pinned` is None for a loader that has no GPU."""
     share = Share(device, list(batch[0]), batch[1])
     as_given = device is DummyDevice and plan.library is None  # the host takes any array as it is
-    kinds = list(map(kind_of, share.leaves))
-    for leaf, kind in zip(share.leaves, kinds, strict=True):
-        if kind in (None, FOREIGN) and _must_open(leaf, as_given):
+    kinds = {at: kind_of(leaf) for at, leaf in enumerate(share.leaves) if not split.is_plain(leaf)}
+    for at, kind in kinds.items():
+        if kind in (None, FOREIGN) and _must_open(share.leaves[at], as_given):
             opened = [x if as_given else _table_as_arrays(x) for x in share.leaves]
             return pin(plan, device, split.flatten(trees.rebuild(share.shape, opened)), pinned)
-    for at, kind in enumerate(kinds):
-        leaf = share.leaves[at]
-        if (as_given and kind is HOST) or split.is_plain(leaf):
+    for at, kind in kinds.items():
+        if as_given and kind is HOST:
             continue
-        if kind is None or moves_itself(leaf):
+        if kind is None or moves_itself(share.leaves[at]):
             share.leaves[at] = _moved(share, at)
         else:
             share.leaves[at] = _pin_array(plan, share, at, kind, pinned)
@@ -88,8 +87,6 @@ def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) 
 
 
 def _must_open(leaf: Any, as_given: bool) -> bool:
-    if split.is_plain(leaf):
-        return False
     return type(leaf) in (list, tuple) or (not as_given and tables.is_table(leaf))
 
 

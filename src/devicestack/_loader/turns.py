@@ -74,15 +74,16 @@ class Turns:
         if role not in self._unseen and role not in self.serial:
             return function(argument)
         with self._own, self.shared:
-            result = (
-                self._first_call(role, function, argument)
-                if role in self._unseen
-                else function(argument)
-            )
+            if role in self._unseen:
+                result = self._first_call(role, function, argument)
+            else:
+                result = function(argument)
             if role == "source" and role in self.serial and "item" not in self._found:
                 # A member of an archive, or an image not yet decoded, goes on using the handle.
                 self._found["item"] = handles.find(result, "item")
                 self.serial.update(self._holders if self._found["item"] else ())
+            if self._unseen <= {"collate"}:
+                self.first_done.set()
             return result
 
     def _first_call(self, role: str, function: Callable[[Any], Any], argument: Any) -> Any:
