@@ -98,6 +98,18 @@ def test_counters_caches_and_data_that_is_loaded_once_stay_parallel():
     assert list(loader) == list(loader) == list(range(COUNT))
 
 
+def test_trainer_whose_method_is_the_collate_may_change_itself():
+    class Trainer:
+        def collate(self, items):
+            return numpy.array(items)
+
+    trainer = Trainer()
+    with warnings.catch_warnings(action="error"):
+        for batch in DeviceLoader(range(8), batch_size=2, collate=trainer.collate):
+            trainer.latest = batch
+    assert trainer.latest.tolist() == [6, 7]
+
+
 @pytest.mark.parametrize("library", ["random", "numpy.random", "torch"])
 def test_image_and_mask_that_are_drawn_from_one_seed(library):
     module = random if library == "random" else need(library)

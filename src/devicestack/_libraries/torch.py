@@ -35,6 +35,9 @@ class _Tensors(Kind):
     def claims(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def locate(self, array: Any) -> Device:
+        return DummyDevice if getattr(array, "is_cpu", False) else super().locate(array)
+
     def lacks(self, device: Device) -> str | None:
         if device is DummyDevice or "torch" in virtual_libraries():
             return None

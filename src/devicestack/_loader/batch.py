@@ -10,7 +10,7 @@ from typing import Any
 from .._core.carry import finish
 from .._errors import type_name
 from . import isolation, sample, split
-from .collate import Leaves, collate
+from .collate import Allocate, Leaves, collate, pageable
 from .failures import Failed, add_note
 from .iterables import Reader
 from .job import Job
@@ -90,14 +90,13 @@ def load(work: Work, job: Job) -> None:
 
 
 def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
-    plan, began = work.plan, perf_counter()
+    plan, rows, began = work.plan, own(work.rows), perf_counter()
     pinned = PinnedArrays() if plan.gpus else None
-    allocate = pinned.allocate if pinned else _no_allocation
-    rows = own(work.rows)
-    samples, items = job.samples, None
+    allocate = pinned.allocate if pinned else pageable
 
-    batch = _read_whole(work, rows, samples, allocate)
-    if batch is None:
+    samples, items = job.samples, None
+    whole = _read_collated(work, rows, samples, allocate)
+    if whole is None:
         samples, items = _read_and_transform(work, job, rows, cursor)
     loaded = perf_counter()
     job.reading += loaded - began - job.transforming
@@ -106,11 +105,11 @@ def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
 
     cursor.purpose = sample.COLLATE
     try:
-        if batch is None:
+        if whole is None:
             cursor.sample = samples[0]
             parts = _collate_and_split(work, samples, items, allocate)
         else:
-            parts = _split(batch, len(samples), len(plan.devices))
+            parts = split.cut(whole, len(samples), len(plan.devices))
         shares = [pin(plan, plan.devices[at], part, pinned) for at, part in enumerate(parts)]
     except Exception as error:
         add_note(error, "collating", samples, work.epoch)
@@ -119,17 +118,26 @@ def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
     return shares
 
 
-def _no_allocation(shape: tuple[int, ...], dtype: Any) -> None:
-    return None
-
-
-def _read_whole(work: Work, rows: Rows | None, samples: Any, allocate: Any) -> Leaves | None:
-    """The collated batch in one read, where the source allows that and nothing else must run."""
+def _read_collated(work: Work, rows: Rows | None, samples: Any, allocate: Allocate) -> Any:
+    """The batch in one read, where the source allows that and nothing else must run. Else None."""
     plan = work.plan
-    if rows is None or rows.batch is None or not plan.batched or plan.transform or plan.collate:
+    if rows is None or rows.batch is None or not plan.batched:
         return None
-    whole: Leaves | None = _in_bulk(work, lambda each: rows.batch(each, allocate), samples)
-    return whole
+    if plan.transform is not None or plan.collate is not None:
+        return None
+    return _in_bulk(work, functools.partial(rows.batch, allocate=allocate), samples)
+
+
+def _read_items(work: Work, rows: Rows, samples: Any) -> Any:
+    """The items in one read, where the source allows that. Else None."""
+    plan = work.plan
+    if rows.samples is None or not plan.batched:
+        return None
+    items = _in_bulk(work, rows.samples, samples)
+    # PyTorch lets `__getitems__` return anything that a custom collate understands.
+    if items is None or (plan.collate is not None and plan.transform is None and not plan.splits):
+        return items
+    return _as_list(items, len(samples))
 
 
 def _in_bulk(work: Work, read: Callable[[Any], Any], samples: Any) -> Any:
@@ -146,21 +154,19 @@ def _in_bulk(work: Work, read: Callable[[Any], Any], samples: Any) -> Any:
 def _read_and_transform(
     work: Work, job: Job, rows: Rows | None, cursor: sample.Cursor
 ) -> tuple[Sequence[Any], Any]:
-    """The samples that were loaded, and their items."""
+    """The samples that were loaded, and their items.
+
+    Each is transformed as soon as it is read, so that the two share its random generators.
+    """
     plan, turns, stopped = work.plan, work.turns, work.stopped
     samples = job.samples.tolist() if hasattr(job.samples, "tolist") else job.samples
-    ready = job.items
-    if rows is not None and rows.samples is not None and plan.batched:
-        cursor.sample = samples[0]
-        if (ready := _in_bulk(work, rows.samples, samples)) is not None:
-            # PyTorch lets `__getitems__` return anything that a custom collate understands.
-            if plan.transform is not None or plan.collate is None or plan.splits:
-                ready = _as_list(ready, len(samples))
+    cursor.sample = samples[0]
+    ready = job.items if rows is None else _read_items(work, rows, samples)
     if ready is not None and plan.transform is None and (rows or plan.on_error is None):
         return samples, ready
 
     read = turns.guard("source", rows.sample) if rows and ready is None else _replay(ready)
-    transform = plan.transform and turns.guard("transform", plan.transform)
+    transform = turns.guard("transform", plan.transform)
     items = []
     for index in samples:
         if stopped:
@@ -208,20 +214,13 @@ def _as_list(found: Any, count: int) -> Sequence[Any]:
     return list(found)
 
 
-def _collate_and_split(work: Work, samples: Any, items: Any, allocate: Any) -> list[Leaves]:
+def _collate_and_split(work: Work, samples: Any, items: Any, allocate: Allocate) -> list[Leaves]:
     plan, count = work.plan, len(work.plan.devices)
     if plan.batched and plan.collate is None:
         # On the way to a GPU, every array is stacked straight into pinned memory.
         batch = collate(items, samples, allocate, None if plan.gpus else plan.library)
-        return _split(batch, len(samples), count)
-    custom = plan.collate and work.turns.guard("collate", plan.collate)
-    if custom is not None and plan.batched and count > 1:
-        return split.cut_collated(custom, list(items), count)
-    given = items if plan.batched else items[0]
-    if custom is not None:
-        given = custom(given)
-    return [split.flatten(given)] if count == 1 else split.cut_given(given, count)
-
-
-def _split(batch: Leaves, size: int, count: int) -> list[Leaves]:
-    return [batch] if count == 1 else split.cut(batch, size, count)
+        return split.cut(batch, len(samples), count)
+    custom = work.turns.guard("collate", plan.collate)
+    if not plan.batched:
+        return split.cut_given(items[0] if custom is None else custom(items[0]), count)
+    return split.cut_collated(custom, items, count)

@@ -227,7 +227,6 @@ class DeviceLoader(Generic[Batch]):
         self._latest = Progress(0, 0)  # of the latest pass, or where the next will start
         self._began = self._restored = False  # whether a pass has used it; where it came from
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
-        self._warned: set[str] = set()
         self._stats = Stats()
 
     @property
@@ -317,10 +316,10 @@ class DeviceLoader(Generic[Batch]):
             each.close()
 
     def __iter__(self) -> Iterator[Batch]:
-        return Pass(self._plan, self._begin, self._warned)
+        return Pass(self._plan, self._begin)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
-        return Pass(self._plan, self._begin, self._warned)
+        return Pass(self._plan, self._begin)
 
     def __len__(self) -> int:
         """The batches in a whole epoch of this shard."""
@@ -367,9 +366,9 @@ class DeviceLoader(Generic[Batch]):
         if latest.complete:
             return
         problem = (
-            f"The pass over epoch {latest.epoch} did not finish, so this rank's shuffle may be"
+            f"The pass over epoch {latest.epoch} did not finish, so this rank's shuffle may be out"
+            " of step with the others'. Call set_epoch(n) on every rank first."
         )
-        problem += " out of step with the others'. Call set_epoch(n) on every rank first."
         if self._shuffled_shards:
             raise RuntimeError(problem)
         setter = self._sampler_epochs

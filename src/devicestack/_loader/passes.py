@@ -43,10 +43,9 @@ class Start(NamedTuple):
 class Pass:
     """An iterator, sync and async, for any number of consumers. It starts at its first `next`."""
 
-    def __init__(self, plan: Plan, begin: Callable[[Pass], Start], warned: set[str]) -> None:
+    def __init__(self, plan: Plan, begin: Callable[[Pass], Start]) -> None:
         self._plan = plan
         self._begin = begin
-        self._warned = warned  # the loader's, so that it says each thing once
         self._progress, self._stats = Progress(0, 0), Stats()
         self._started = self._closed = False
         self._began = 0.0
@@ -244,8 +243,8 @@ class Pass:
         if moved := [name for name in before if before[name] != after[name]]:
             messages.append(isolation.advice(moved, self._plan.isolate_random))
         while messages:
-            if (message := messages.pop(0)) not in self._warned:
-                self._warned.add(message)
+            if (message := messages.pop(0)) not in self._plan.warned:
+                self._plan.warned.add(message)
                 warnings.warn(message, LoaderWarning, stacklevel=4)
 
     def _raise_for(self, job: Job) -> None:

@@ -19,7 +19,7 @@ from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._data.holders import is_holder
 from . import split, tables
-from .collate import Leaves, has_numbers
+from .collate import Leaves, has_numbers, pageable
 from .plan import Plan
 
 _HOST_VALUES = (str, bytes, set, frozenset, datetime.date, datetime.time, datetime.timedelta)
@@ -50,7 +50,7 @@ class PinnedArrays:
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> Any:
         memory = _backends.active.memory()
         if not memory.holds(dtype):
-            return None
+            return pageable(shape, dtype)
         array = memory.pinned(shape, dtype)
         self._made[id(_owner(array))] = array
         return array

@@ -46,8 +46,9 @@ class Plan:
     workers: int
     prefetch: int
     timeout: float | None
-    # The roles that an earlier pass found unfit for several workers at once.
+    # What passes have learnt: the roles that workers cannot share, and the warnings already given.
     unsafe: set[str] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)
 
     @functools.cached_property
     def gpus(self) -> list[Device]:

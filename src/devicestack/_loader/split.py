@@ -15,13 +15,17 @@ from .collate import Leaves
 
 def cut(batch: Leaves, size: int, count: int) -> list[Leaves]:
     """Every leaf that has `size` rows is cut, and each share gets the others whole."""
+    if count == 1:
+        return [batch]
     leaves, shape = batch
     return [(share, shape) for share in rows.shares(leaves, size, count)]
 
 
-def cut_collated(collate: Callable[[Any], Any], items: list[Any], count: int) -> list[Leaves]:
+def cut_collated(collate: Callable[[Any], Any], items: Any, count: int) -> list[Leaves]:
     """Cut a custom `collate`'s result, or where that is unsafe, collate each share by itself."""
-    size = len(items)
+    if count == 1:
+        return [flatten(collate(items))]
+    items, size = list(items), len(items)
     # It may take fields out of its items, and they may be needed again.
     copies = [trees.rebuild(shape, leaves) for leaves, shape in map(trees.flatten, items)]
     whole = trees.flatten(collate(copies), lambda node: _is_listed(node, size))
@@ -46,6 +50,8 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
     Its arrays show how many rows it has. Arrays in lists are asked only if there is no other, and
     lists of plain values only if there is no array at all.
     """
+    if count == 1:
+        return [flatten(batch)]
     for stop_at, shows in (
         (lambda node: type(node) is list, _is_array),
         (_is_plain_list, _is_array),

@@ -59,7 +59,7 @@ class Turns:
         reached = handles.reachable(self._holders["source"], "")
         return any(handles.library_of(each) == "sqlite3" for _, each in reached)
 
-    def guard(self, role: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def guard(self, role: str, function: Any) -> Any:
         """`function`, or where that is needed a version of it that waits for its turn."""
         if role in self._unseen or role in self.serial:
             return functools.partial(self._call, role, function)
@@ -98,6 +98,7 @@ class Turns:
             problem = f"The {role} seeds the global generator of {cursor.seeded}"
             self._found_unsafe(role, problem, "Pass isolate_random=True to load in parallel.")
         elif watch:
+            watch.narrow()
             changes = self._check(role, watch, "")
             # An object that is stored with a number or a name may be a cache of one entry, and its
             # next entry would come too late to tell.
@@ -110,7 +111,7 @@ class Turns:
     def check(self) -> None:
         """Between batches, see what has been stored since the first call."""
         for role, watch in self.watches.copy().items():
-            if role not in self._unseen:
+            if watch.has_changed() and role not in self._unseen:
                 late = "" if role in self.serial else " Some batches of this pass may be wrong."
                 self._check(role, watch, late)
 

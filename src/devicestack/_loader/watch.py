@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._data.holders import PLAIN
@@ -28,40 +29,56 @@ class Change(NamedTuple):
     replaces: bool  # one object has taken another's place in an attribute. Counters do not count.
 
 
+class _Store(NamedTuple):
+    path: str
+    owner: Any
+    live: dict[Any, Any]  # the owner's attributes, or the owner itself if it is a dictionary
+    seen: dict[Any, Any]  # a copy of that
+
+
 class Watch:
     def __init__(self, holder: Any, name: str) -> None:
-        self._stores: list[tuple[str, bool, dict[Any, Any]]] = []
-        for path, value in handles.reachable(holder, name):
-            store = value if type(value) is dict else handles.namespace(value)
-            if store is not None and len(store) <= _MAX_ENTRIES:
-                self._stores.append((path, store is not value, store))
-                if len(self._stores) == _MAX_WATCHED:
+        stores = []
+        for path, owner in handles.reachable(holder, name):
+            live = owner if type(owner) is dict else handles.namespace(owner)
+            if live is not None and len(live) <= _MAX_ENTRIES:
+                stores.append(_Store(path, owner, live, live.copy()))
+                if len(stores) == _MAX_WATCHED:
                     break
-        self._remember([store.copy() for _, _, store in self._stores])
+        self._keep(stores)
+
+    def narrow(self) -> None:
+        """After the first call, keep only datasets, dictionaries, and what that call changed.
+
+        The rest may be the program's to change, such as a trainer whose method is the collate.
+        """
+        self._keep(x for x in self._stores if hasattr(type(x.owner), "__getitem__") or _changes(x))
+
+    def has_changed(self) -> bool:
+        try:
+            now = list(itertools.chain(*self._views))
+        except RuntimeError:  # a worker is adding to one
+            return True
+        return len(now) != len(self._values) or any(map(operator.is_not, now, self._values))
 
     def changes(self) -> list[Change]:
         """What has been stored since the last call."""
-        try:
-            now = list(itertools.chain.from_iterable(self._views))
-        except RuntimeError:  # a worker is adding to one
-            now = []
-        if len(now) == len(self._values) and all(map(operator.is_, now, self._values)):
-            return []
-        found, copies = [], [store.copy() for _, _, store in self._stores]
-        for (path, is_object, _), before, after in zip(
-            self._stores, self._copies, copies, strict=True
-        ):
-            for key, value in after.items():
-                if value is not (old := before.get(key)):
-                    replaces = is_object and PLAIN.isdisjoint((type(old), type(value)))
-                    step = f".{key}" if is_object else f"[{key!r}]"
-                    found.append(Change(path + step, value, replaces))
-        self._remember(copies)
+        renewed = [each._replace(seen=each.live.copy()) for each in self._stores]
+        found = [change for each in self._stores for change in _changes(each)]
+        self._keep(each for each in renewed if len(each.seen) <= _MAX_ENTRIES)
         return found
 
-    def _remember(self, copies: list[dict[Any, Any]]) -> None:
-        small = [len(copy) <= _MAX_ENTRIES for copy in copies]
-        self._stores = list(itertools.compress(self._stores, small))
-        self._copies = list(itertools.compress(copies, small))
-        self._views = [store.values() for _, _, store in self._stores]
-        self._values = [value for copy in self._copies for value in copy.values()]
+    def _keep(self, stores: Iterable[_Store]) -> None:
+        self._stores = list(stores)
+        self._views = [each.live.values() for each in self._stores]
+        self._values = [value for each in self._stores for value in each.seen.values()]
+
+
+def _changes(store: _Store) -> list[Change]:
+    found, is_dictionary = [], store.live is store.owner
+    for key, value in store.live.copy().items():
+        if value is not (old := store.seen.get(key)):
+            path = f"{store.path}[{key!r}]" if is_dictionary else f"{store.path}.{key}"
+            replaces = not is_dictionary and PLAIN.isdisjoint((type(old), type(value)))
+            found.append(Change(path, value, replaces))
+    return found
