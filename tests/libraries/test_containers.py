@@ -90,6 +90,12 @@ def test_dataset_and_data_tree(gpus, xarray, labelled):
         ds.to_gpu(dataset.assign(text=("x", ["a", "b"])))
 
 
+def test_variables_of_a_dataset(virtual, xarray, labelled):
+    variables = xarray.Dataset({"a": labelled}).data_vars
+    moved = ds.to_gpu(variables, 1)
+    assert (type(moved), ds.placement(moved)) == (type(variables), {"['a']": ds.gpu(1)})
+
+
 def test_labels_are_cut_and_joined(virtual, xarray, labelled):
     for original in (labelled, labelled.to_dataset().assign_attrs(by="me"), labelled.variable):
         parts = ds.split_and_load(original, [1, 2])

@@ -115,6 +115,30 @@ def test_container_with_a_to_method_is_moved_by_it(torch):
     assert ds.gather(parts, "cpu")["ids"].tolist() == [0, 1, 2, 3]
 
 
+def test_to_method_that_leaves_an_array_behind_warns_once(torch):
+    class Batch:
+        def __init__(self):
+            self.x, self.forgotten = torch.ones(1), torch.ones(1)
+
+        def to(self, device):
+            self.x = self.x.to(device)
+
+    with pytest.warns(RuntimeWarning, match=r"Batch.to left its array \.forgotten") as heard:
+        moved = ds.replicate(Batch(), [0, 1])
+    assert (len(heard), heard[0].filename, moved[1].x.device.index) == (1, __file__, 1)
+
+
+def test_placement_shows_the_attribute_that_a_module_leaves_behind(torch):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+    model[0].mask = torch.ones(1)
+    assert ds.placement(ds.to_gpu(model, 1)) == {".0.weight": ds.gpu(1), ".0.mask": ds.cpu()}
+
+
+def test_sparse_tensor_is_not_cut(torch):
+    with pytest.raises(TypeError, match="to_dense"):
+        ds.split_and_load(torch.eye(2).to_sparse(), [0, 1])
+
+
 def test_pytorchs_own_containers(torch):
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 3), torch.ones(1, 3)])
     lstm = torch.nn.LSTM(3, 1)

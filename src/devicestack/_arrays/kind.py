@@ -51,7 +51,9 @@ class Kind:
         return f"it is a {type_name(array)}, and {reason} Or convert it with numpy.asarray first."
 
     def _cure(self, array: Any) -> str:
-        if hasattr(array, "__dask_graph__"):
+        if not hasattr(array, "shape"):  # a generator of random numbers, say
+            return "Keep it out of the tree."
+        if hasattr(array, "numblocks"):  # Dask's
             return "Call .compute() first, or move its chunks with .map_blocks(to_device, ...)."
         if self.locate(array) is DummyDevice:
             return "Convert it with numpy.asarray first."

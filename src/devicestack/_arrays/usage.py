@@ -53,13 +53,13 @@ def placement(tree: object) -> dict[str, Device]:
     leaves, shape = trees.flatten(tree, trees.is_moved_by_to)
     found = {}
     for path, leaf in zip(trees.paths(shape), leaves, strict=True):
-        step = ""
-        try:
-            for step, array in [("", leaf)] if kind_of(leaf) else holders.arrays_in(leaf):
+        is_array = not holders.is_holder(leaf) and kind_of(leaf) is not None
+        for step, array in [("", leaf)] if is_array else holders.arrays_in(leaf, attributes=True):
+            try:
                 found[path + step] = device_of(array) or DummyDevice
-        except DeviceError as error:
-            error.add_note(f"raised by placement for tree{path}{step}")
-            raise
+            except DeviceError as error:
+                error.add_note(f"raised by placement for tree{path}{step}")
+                raise
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from _collections_abc import Mapping  # `collections.abc` would import all of `collections`
 from itertools import islice
 
 from .._errors import DeviceError
@@ -30,21 +31,24 @@ def is_holder(value: object) -> bool:
     return isinstance(value, torch.nn.Module) or any(True for _ in tensors_of(value))
 
 
-def arrays_in(holder: Any) -> Iterator[tuple[str, Any]]:
+def arrays_in(holder: Any, attributes: bool = False) -> Iterator[tuple[str, Any]]:
     """The arrays of any library that an object holds, each after its path in that object.
 
-    Of a module and a `PackedSequence`, they are those that its `.to` moves.
+    Of a module and a `PackedSequence`, they are those that its `.to` moves. With `attributes`, a
+    module's plain attributes count too.
     """
     torch = sys.modules.get("torch")
-    own = (torch.nn.Module, torch.nn.utils.rnn.PackedSequence) if torch else ()
-    for path, value in reachable(holder, own):
-        if _is_array(value):
-            yield path, value
-        elif isinstance(value, own[:1]):
-            for name, tensor in (*value.named_parameters(), *value.named_buffers()):
-                yield f"{path}.{name}", tensor
-        elif isinstance(value, own[1:]):  # its `batch_sizes` belong on the CPU
-            yield f"{path}.data", value.data
+    module, packed = (torch.nn.Module, torch.nn.utils.rnn.PackedSequence) if torch else ((), ())
+    for path, value in reachable(holder, (module, packed)):
+        found = [(path, value)] if value is not holder else []
+        if isinstance(value, packed):  # its `batch_sizes` belong on the CPU
+            found = [(f"{path}.data", value.data)]
+        elif isinstance(value, module):
+            found = [*value.named_parameters(), *value.named_buffers()]
+            for name, part in value.named_modules() if attributes else ():
+                found += [(f"{name}.{key}".lstrip("."), x) for key, x in vars(part).items()]
+            found = [(f"{path}.{name}", x) for name, x in found]
+        yield from (pair for pair in found if _is_array(pair[1]))
 
 
 def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
@@ -70,11 +74,11 @@ def stray(leaf: object, target: int | None) -> str | None:
 
 def _is_array(value: object) -> bool:
     has_protocol = hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack_device__")
-    return has_protocol and not is_numpy_scalar(value)
+    return has_protocol and not is_numpy_scalar(value) and not isinstance(value, Mapping)
 
 
 def reachable(
-    root: object, closed: tuple[type, ...] = (), limit: int | None = None
+    root: object, closed: tuple[Any, ...] = (), limit: int | None = None
 ) -> Iterator[tuple[str, Any]]:
     """`root` and all that its attributes and items lead to, nearest first, each after its path.
 

@@ -50,8 +50,9 @@ def rebuild(node: Any, items: dict[str, Any]) -> Any:
 
 
 def is_dataset(value: object) -> bool:
-    """Whether it is xarray's `Dataset` or `DataTree`, which are mappings with labels."""
-    return hasattr(type(value), "data_vars") and "xarray" in sys.modules
+    """Whether it is xarray's `Dataset`, `DataTree` or `.data_vars`: a mapping with labels."""
+    is_part = type(value).__name__ == "DataVariables"
+    return (is_part or hasattr(type(value), "data_vars")) and "xarray" in sys.modules
 
 
 def is_labels(value: object) -> bool:
@@ -61,6 +62,8 @@ def is_labels(value: object) -> bool:
 
 def rebuild_dataset(node: Any, items: dict[Any, Any]) -> Any:
     """Each variable brings its own labels, which may have been cut. The others are the node's."""
+    if not hasattr(type(node), "data_vars"):
+        return rebuild_dataset(node._dataset, items).data_vars
     xarray = sys.modules["xarray"]
     is_tree = hasattr(type(node), "children")
     old = node.to_dataset() if is_tree else node

@@ -53,6 +53,13 @@ class _Tensors(Kind):
         with working_on(self.locate(array) if target is DummyDevice else target):
             return array.to(str(target), copy=True)
 
+    def cut(self, array: Any, rows: slice, axis: int = 0) -> Any:
+        if array.layout not in (torch.strided, torch.jagged):
+            raise TypeError(
+                f"PyTorch cannot slice a {array.layout} tensor. Call .to_dense() first."
+            )
+        return super().cut(array, rows, axis)
+
     def stack(self, arrays: Sequence[Any], out: Any = None) -> Any:
         if out is None:
             return torch.stack(tuple(arrays))

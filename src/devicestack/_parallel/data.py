@@ -311,7 +311,8 @@ def _hides_rows(node: Any) -> bool:
     """Whether it holds arrays whose rows need not be its own: a module, or a sparse JAX array."""
     if trees.kind_of(node) is None:
         return is_holder(node)
-    if hasattr(type(node), "batch_sizes"):  # a PackedSequence interleaves its samples
+    # A PackedSequence interleaves its samples, and a TensorDict keeps a shape of its own.
+    if hasattr(type(node), "batch_sizes") or hasattr(type(node), "__torch_function__"):
         return is_holder(node)
     return trees.is_foreign(node) and hasattr(type(node), "todense")
 
