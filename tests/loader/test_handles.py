@@ -136,6 +136,10 @@ def cached(file):
         (lambda file: globals().update(SHARED=file) or uses_a_global, "held's SHARED"),
         (lambda file: setattr(Store, "file", file) or (lambda: Store.file), r"held's Store\.file"),
         (cached, "held's cache"),
+        (
+            lambda file: [Dataset(rows=[n], file=file if n == 1500 else None) for n in range(3000)],
+            r"held\[1500\]\.file",
+        ),
     ],
 )
 def test_handle_is_found_wherever_it_is_held(path, hide, name):

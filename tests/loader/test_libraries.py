@@ -47,6 +47,12 @@ def test_every_array_becomes_a_tensor(torch, make, device):
     assert batch.cpu().tolist() == TABLE.tolist()
 
 
+def test_gpu_tensors_that_differ_are_named(torch):
+    items = [torch.ones(2).to("cuda:1"), torch.ones(3).to("cuda:1")]
+    with pytest.raises(ValueError, match=r"sample 0 .*shape \(2,\).*sample 1 .*shape \(3,\)"):
+        list(DeviceLoader(items, batch_size=2, device=1, arrays="torch"))
+
+
 def test_trees_on_several_devices(torch):
     items = [
         {"x": torch.ones(2), "n": n, "name": "a", "day": numpy.zeros(1, "M8[D]")} for n in (0, 1)

@@ -56,7 +56,7 @@ def test_per_worker_is_the_cure():
 
 
 @pytest.mark.parametrize("role", ["source", "transform"])
-def test_scratch_attribute_is_reported_and_the_next_pass_is_right(role):
+def test_scratch_attribute(role):
     def read(self, index):
         self.scratch = numpy.array(index)
         let_others_run()
@@ -65,9 +65,8 @@ def test_scratch_attribute_is_reported_and_the_next_pass_is_right(role):
     holder = Dataset(read)
     options = {"source": range(COUNT), role: holder if role == "source" else holder.__getitem__}
     loader = DeviceLoader(**options, batch_size=4, workers=4)
-    with pytest.warns(LoaderWarning, match=rf"{role}\.scratch was replaced.*may be wrong"):
-        list(loader)
-    assert values(loader) == list(range(COUNT))
+    with pytest.warns(LoaderWarning, match=rf"{role}\.scratch was replaced"):
+        assert values(loader) == values(loader) == list(range(COUNT))
 
 
 def test_file_that_is_opened_at_a_later_sample(tmp_path):
@@ -77,7 +76,7 @@ def test_file_that_is_opened_at_a_later_sample(tmp_path):
         return index
 
     source = Dataset(read, files={})
-    with pytest.warns(LoaderWarning, match=r"source\.files\['late'\] was opened"):
+    with pytest.warns(LoaderWarning, match=r"source\.files\['late'\] was opened.*may be wrong"):
         list(DeviceLoader(source))
     source.files["late"].close()
 

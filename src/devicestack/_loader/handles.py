@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -121,13 +121,20 @@ def _is_opaque(cls: Any) -> bool:
     return is_table_class(cls) or any(each.__name__ == "ndarray" for each in cls.__mro__)
 
 
+def _is_dataset(cls: type) -> bool:
+    """Whether it is indexable, and neither a plain container nor an array."""
+    if not hasattr(cls, "__getitem__") or cls.__module__ == "builtins":
+        return False
+    return not (issubclass(cls, (Mapping, *_CONTAINERS)) or hasattr(cls, "shape"))
+
+
 def reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
     """`root` and what it holds, nearest first, each with its path. It runs no user's code."""
     pending, seen = deque([(name, root)]), {id(root): root}
     while pending:
         path, value = pending.popleft()
         yield path, value
-        if type(value) in PLAIN or len(seen) > _MAX_OBJECTS:
+        if type(value) in PLAIN or (len(seen) > _MAX_OBJECTS and not _is_dataset(type(value))):
             continue
         for step, child in _children(value):
             if type(child) in PLAIN or id(child) not in seen:
@@ -158,7 +165,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _entries(container: Any) -> Iterator[tuple[str, Any]]:
-    """A few from each end of a large container, passing over plain values."""
+    """Of a large container, the datasets and a few other objects from each end."""
     base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
     size = base.__len__(container)
     ends: list[Any] = [enumerate(base.__iter__(container))]
@@ -168,9 +175,13 @@ def _entries(container: Any) -> Iterator[tuple[str, Any]]:
         ends.append(zip(itertools.count(size - 1, -1), list.__reversed__(container)))
     for end in ends if size > _MAX_FOLLOWED else ends[:1]:
         with contextlib.suppress(RuntimeError):  # another thread is changing it
-            pairs = itertools.islice(end, _MAX_SCANNED)
-            kept = (pair for pair in pairs if size <= _MAX_FOLLOWED or type(pair[1]) not in PLAIN)
-            yield from [(f"[{k!r}]", v) for k, v in itertools.islice(kept, _MAX_FOLLOWED)]
+            pairs = list(itertools.islice(end, _MAX_SCANNED))
+            if size > _MAX_FOLLOWED:
+                pairs = [pair for pair in pairs if type(pair[1]) not in PLAIN]
+                wanted = set(filter(_is_dataset, {type(value) for _, value in pairs}))
+                datasets = [pair for pair in pairs[_MAX_FOLLOWED:] if type(pair[1]) in wanted]
+                pairs = pairs[:_MAX_FOLLOWED] + datasets
+            yield from ((f"[{key!r}]", value) for key, value in pairs)
 
 
 def namespace(value: Any) -> dict[str, Any] | None:

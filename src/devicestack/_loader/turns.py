@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._arrays.kinds import kind_of
 from .._data.holders import PLAIN
 from .._errors import type_name
 from . import handles, isolation, sample
@@ -34,6 +35,7 @@ class Turns:
         self.shared = threading.RLock()
         self.serial: set[str] = set()  # the roles that are called by one thread at a time
         self._unseen: set[str] = set()  # the roles that may yet open a handle in their first call
+        self._tried: set[str] = set()  # those of them that have had one call already
         self._found: dict[str, dict[str, Any]] = {}
         self.watches: dict[str, Watch] = {}
         self.warnings: list[str] = []
@@ -99,12 +101,16 @@ class Turns:
             self._found_unsafe(role, problem, "Pass isolate_random=True to load in parallel.")
         elif watch:
             watch.narrow()
-            changes = self._check(role, watch, "")
+            stored = [each.value for each in self._check(role, watch, "")]
+            objects = [each for each in stored if type(each) not in PLAIN]
             # An object that is stored with a number or a name may be a cache of one entry, and its
             # next entry would come too late to tell.
-            stored = {type(each.value) for each in changes} - {bool}
-            if stored & PLAIN and stored - PLAIN:
+            if objects and any(type(each) in (int, str) for each in stored):
                 self.serial.add(role)
+            # An array may have been loaded for good, or be scratch. One more call alone will show.
+            elif any(map(_is_in_memory, objects)) and role not in self._tried:
+                self._tried.add(role)
+                return result
         self._unseen.discard(role)
         return result
 
@@ -165,6 +171,10 @@ class Turns:
             self.shared = next(filter(None, known), self.shared)
             _locks.update({(os.getpid(), key): self.shared for key in keys})
         self.serial |= roles
+
+
+def _is_in_memory(value: Any) -> bool:
+    return kind_of(value) is not None and handles.library_of(value) != "h5py"
 
 
 def _advice(role: str, path: str, handle: Any, tied: bool) -> str:
