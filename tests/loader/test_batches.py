@@ -47,11 +47,11 @@ def test_no_value_is_changed_by_stacking(items, expected):
     assert (batch if isinstance(batch, list) else batch.tolist()) == expected
 
 
-def test_gpu_arrays_of_two_dtypes_are_stacked_on_their_gpu():
-    with ds.testing.virtual_gpus(2):
-        items = [ds.to_gpu(numpy.array([1], "i"), 1), ds.to_gpu(numpy.array([0.5]), 1)]
-        (batch,) = DeviceLoader(items, batch_size=2, device=1)
-        assert (where(batch), ds.to_cpu(batch).tolist()) == (1, [[1.0], [0.5]])
+def test_gpu_arrays_of_two_dtypes_are_stacked_on_their_gpu(computing_gpus):
+    gpu = computing_gpus[1]
+    items = [ds.to_gpu(numpy.array([1], "i"), gpu), ds.to_gpu(numpy.array([0.5]), gpu)]
+    (batch,) = DeviceLoader(items, batch_size=2, device=gpu)
+    assert (where(batch), ds.to_cpu(batch).tolist()) == (gpu, [[1.0], [0.5]])
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ class Turns:
             self._found_unsafe(role, problem, "Pass isolate_random=True to load in parallel.")
         elif watch:
             watch.narrow()
-            stored = [each.value for each in self._check(role, watch, "")]
+            stored = [each.value for each in self._check(role, watch, "") if each.is_attribute]
             objects = [each for each in stored if type(each) not in PLAIN]
             # An object that is stored with a number or a name may be a cache of one entry, and its
             # next entry would come too late to tell.
@@ -123,11 +123,11 @@ class Turns:
 
     def _check(self, role: str, watch: Watch, late: str) -> list[Change]:
         changes = watch.changes()
-        for path, value, replaces in changes:
-            if found := handles.find(value, path):
+        for change in changes:
+            if found := handles.find(change.value, change.path):
                 problem = f"{next(iter(found))} was opened during the pass"
-            elif replaces:
-                problem = f"{path} was replaced during the pass"
+            elif change.replaces:
+                problem = f"{change.path} was replaced during the pass"
             else:
                 continue
             cure = f"To load in parallel, make the {role} with devicestack.per_worker(lambda: ...)."

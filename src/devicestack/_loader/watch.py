@@ -26,6 +26,7 @@ _MAX_WATCHED, _MAX_ENTRIES = 32, 64
 class Change(NamedTuple):
     path: str
     value: Any
+    is_attribute: bool  # or else an entry of a dictionary
     replaces: bool  # one object has taken another's place in an attribute. Counters do not count.
 
 
@@ -75,10 +76,10 @@ class Watch:
 
 
 def _changes(store: _Store) -> list[Change]:
-    found, is_dictionary = [], store.live is store.owner
+    found, is_attribute = [], store.live is not store.owner
     for key, value in store.live.copy().items():
         if value is not (old := store.seen.get(key)):
-            path = f"{store.path}[{key!r}]" if is_dictionary else f"{store.path}.{key}"
-            replaces = not is_dictionary and PLAIN.isdisjoint((type(old), type(value)))
-            found.append(Change(path, value, replaces))
+            path = f"{store.path}.{key}" if is_attribute else f"{store.path}[{key!r}]"
+            replaces = is_attribute and PLAIN.isdisjoint((type(old), type(value)))
+            found.append(Change(path, value, is_attribute, replaces))
     return found
