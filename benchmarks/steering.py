@@ -35,13 +35,14 @@ def operations(torch):
     report("A PyTorch operation on 4 numbers", race(times, 41))
 
 
-def scopes(name, own_scope, gpu):
-    names = {"device": ds.device, "own": own_scope, "gpu": gpu}
+def scopes(name, own_scope, ours, its):
+    names = {"device": ds.device, "own": own_scope, "ours": ours, "its": its}
+    alone = "with device(ours): pass"
     times = {
-        "ours and its own, by hand": statement("with device(1), own(gpu): pass", names, 2_000),
-        "steered": statement("with device(1): pass", names, 2_000, steered(name, factories=True)),
+        "ours and its own, by hand": statement("with device(ours), own(its): pass", names, 2_000),
+        "steered": statement(alone, names, 2_000, steered(name, factories=True)),
     }
-    report(f"A scope for devicestack and {name}", race(times, 41))
+    report(f"A scope for {ours}, in devicestack and {name}", race(times, 41))
 
 
 def main():
@@ -49,14 +50,16 @@ def main():
     if torch := optional("torch"):
         torch.set_num_threads(1)
         operations(torch)
+        scopes("torch", torch.device, "cpu", "cpu")
         with ds.testing.virtual_gpus(2):
             # The stand-in's own mode and follower would be timed too, so PyTorch is only told
             # that it has the GPU. No tensor is made.
             with mock.patch.object(of_library("torch"), "lacks", lambda device: None):
-                scopes("torch", torch.device, "cuda:1")
+                scopes("torch", torch.device, "cuda:1", "cuda:1")
     if jax := optional("jax"):
         with ds.testing.virtual_gpus(2, libraries=["jax"]):
-            scopes("jax", jax.default_device, jax.devices("gpu")[1])
+            scopes("jax", jax.default_device, "cuda:1", jax.devices("gpu")[1])
+        scopes("jax", jax.default_device, "cpu", jax.devices("cpu")[0])
     if not torch or not jax:
         print("\nPyTorch or JAX is not installed, and was not timed.")
 

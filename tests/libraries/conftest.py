@@ -25,6 +25,7 @@ def pytest_collect_file(file_path, parent):
 def torch():
     """PyTorch, on four virtual GPUs."""
     module = need("torch")
+    module.manual_seed(0)
     with ds.testing.virtual_gpus(4, libraries=["torch"]):
         yield module
 
