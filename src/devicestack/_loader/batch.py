@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any
 
 from .._core.carry import finish
@@ -59,7 +59,7 @@ def _open(source: Any, epoch: Any) -> Any:
 def read(work: Work, job: Job) -> bool:
     """Give the job its items from an iterable. False at the end. Call it for jobs in order."""
     assert work.reader is not None
-    began, cpu = perf_counter(), thread_time()
+    began = perf_counter()
     if job.number == work.first:
         isolation.call_at(work.reader.cursor, work.open_source)
     group = isolation.call_at(work.reader.cursor, work.reader.batch, job.number)
@@ -67,7 +67,7 @@ def read(work: Work, job: Job) -> bool:
     if group is not None:
         job.samples = [position for position, _ in group]
         job.items = [item for _, item in group]
-    job.reading, job.cpu = perf_counter() - began, thread_time() - cpu
+    job.reading = perf_counter() - began
     return group is not None
 
 
@@ -76,17 +76,17 @@ def load(work: Work, job: Job) -> None:
     first_done = work.turns.first_done
     if job.number != work.first and not first_done.is_set():
         first_done.wait()
-    cursor, cpu = work.plan.cursor(work.epoch, sample.LOAD), thread_time()
+    cursor = work.plan.cursor(work.epoch, sample.LOAD)
     try:
         job.shares = isolation.call_at(cursor, _make, work, job, cursor)
     finally:
         if job.number == work.first:
             first_done.set()
         # Dropping the items frees their memory for the reader's stream, not for this one.
-        for gpu in work.reader.gpus.copy() if work.reader else ():
-            finish(gpu)
-        job.items = None
-        job.cpu += thread_time() - cpu
+        if work.reader is not None:
+            for gpu in work.reader.gpus.copy():
+                finish(gpu)
+            job.items = None
 
 
 def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:

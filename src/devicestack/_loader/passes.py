@@ -26,6 +26,7 @@ from .stats import Stats
 from .workers import Inline, Threaded
 
 _COPIES_AHEAD = 2
+_CHECK_EVERY = 0.001  # seconds, so that quick batches do not each pay for `Turns.check`
 _END, _AGAIN = object(), object()
 
 
@@ -48,7 +49,7 @@ class Pass:
         self._begin = begin
         self._progress, self._stats = Progress(0, 0), Stats()
         self._started = self._closed = False
-        self._began = 0.0
+        self._began = self._next_check = 0.0
         self._work: Work | None = None
         self._workers: Inline | Threaded | None = None
         self._jobs: Iterator[Job] = iter(())
@@ -191,10 +192,9 @@ class Pass:
                 return _END
             if job is not None and (not window or window[0] is not job):
                 return _AGAIN
-            if work is not None and work.turns.watches:
-                work.turns.check()
-            if work is not None and (work.turns.warnings or self._random_states):
-                self._warn(work)
+            is_last = job is None or job.shares is None or job.number + 1 == self._end
+            if work is not None and (is_last or perf_counter() >= self._next_check):
+                self._check_and_warn(work)
             if job is None or job.shares is None or not job.finished:
                 if job is not None:
                     self._raise_for(job)
@@ -235,8 +235,10 @@ class Pass:
         stats.cpu += job.cpu
         stats.elapsed = perf_counter() - self._began
 
-    def _warn(self, work: Work) -> None:
+    def _check_and_warn(self, work: Work) -> None:
         """On the consumer's thread, where the program's filters and handlers are."""
+        self._next_check = perf_counter() + _CHECK_EVERY
+        work.turns.check()
         messages = work.turns.warnings
         before, self._random_states = self._random_states, {}
         after = isolation.global_states() if before else {}

@@ -4,11 +4,26 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 _LARGE = 0.2  # of the elapsed time
 _PROCESSES = "make a DataLoader with worker processes the source"
+
+
+class CpuClock(threading.local):
+    """Each worker's CPU time. It is slow to read, so quick batches leave theirs to a later one."""
+
+    _counted = _due = 0.0
+
+    def lap(self) -> float:
+        """The calling thread's seconds that have not been counted yet."""
+        if (now := time.perf_counter()) < self._due:
+            return 0.0
+        before, self._counted, self._due = self._counted, time.thread_time(), now + 0.001
+        return self._counted - before
 
 
 @dataclass(repr=False)

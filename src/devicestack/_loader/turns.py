@@ -117,7 +117,7 @@ class Turns:
     def check(self) -> None:
         """Between batches, see what has been stored since the first call."""
         for role, watch in self.watches.copy().items():
-            if watch.has_changed() and role not in self._unseen:
+            if role not in self._unseen:
                 late = "" if role in self.serial else " Some batches of this pass may be wrong."
                 self._check(role, watch, late)
 
