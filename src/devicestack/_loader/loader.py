@@ -101,7 +101,8 @@ class DeviceLoader(Generic[Batch]):
         Make every array of numbers that library's.
     thread_safe : bool, optional
         Whether workers may be in the source, `transform` and `collate` at once. By default they
-        take turns in one that holds an open file or another handle, with a `LoaderWarning`.
+        take turns in one that holds an open file or another handle, or that replaces its own
+        attributes, with a `LoaderWarning`.
     isolate_random : bool
         Key draws from `random`, `numpy.random` and PyTorch by the seed, the epoch and the sample.
     on_error : {"raise", "skip"} or callable
