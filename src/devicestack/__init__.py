@@ -22,7 +22,7 @@ from ._errors import (
 )
 from ._names.spec import DeviceSpec
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The upper layers load at first use, which keeps `import devicestack` fast.
 _LAZY = {

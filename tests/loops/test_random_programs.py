@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import sys
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hypothesis import given, settings
@@ -28,10 +29,23 @@ PROGRAMS = st.recursive(
 )
 
 
+@dataclass
+class Stream:
+    ptr: int
+    outer: "Stream | None" = None
+    open: bool = True
+
+    def allows(self, ptr, under_way):
+        """Work that outlives a scope gets the stream around it. A job may have begun before."""
+        if self.open or (under_way and ptr == self.ptr):
+            return ptr == self.ptr
+        return self.outer.allows(ptr, under_way)
+
+
 class State(NamedTuple):
     device: int
     gpu: int
-    streams: tuple = (0, 0, 0, 0)  # each GPU's
+    streams: tuple = (Stream(0),) * 4  # each GPU's
 
     def entering(self, id):
         return self._replace(device=id, gpu=id if id >= 0 else self.gpu)
@@ -61,9 +75,11 @@ def litter(id):
 def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
     wrong = []
 
-    def check(state):
-        if (found := State(*gpus.both(), gpus.streams())) != state:
-            wrong.append((state, found))
+    def check(state, in_a_job=False):
+        devices, ptrs = gpus.both(), gpus.streams()
+        pairs = zip(state.streams, ptrs, strict=True)
+        if devices != state[:2] or not all(each.allows(ptr, in_a_job) for each, ptr in pairs):
+            wrong.append((state, devices, ptrs))
 
     async def play(program, state):
         """Returns the expected state, because `use()` changes it."""
@@ -76,7 +92,7 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
                 if action == "sleep":
                     await asyncio.sleep(0)
                 elif action == "to_thread":
-                    await asyncio.to_thread(check, state)
+                    await asyncio.to_thread(check, state, in_a_job=True)
                 elif action == "timer":
                     asyncio.get_running_loop().call_later(0, check, state)
                 elif action == "litter":
@@ -94,8 +110,8 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
                         exits.enter_context(ds.as_device(id))
                         await play(body, inner)
                 elif action == "stream":
-                    with ds.device(id, stream="new"):
-                        await play(body, inner._replace(streams=with_new_stream(state, id)))
+                    with ds.device(id, stream="new"), new_stream(state, id) as streams:
+                        await play(body, inner._replace(streams=streams))
                 elif action == "none":
                     with ds.device(None):
                         state = await play(body, state)
@@ -119,12 +135,17 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
             wrong.extend(t.exception() for t in tasks if not t.cancelled() and t.exception())
         return state
 
-    def with_new_stream(state, id):
+    @contextlib.contextmanager
+    def new_stream(state, id):
         if id < 0 or gpus.kind == "virtual":
-            return state.streams
-        new = gpus.streams()[id]
-        assert new != 0
-        return (*state.streams[:id], new, *state.streams[id + 1 :])
+            yield state.streams
+            return
+        new = Stream(gpus.streams()[id], outer=state.streams[id])
+        assert new.ptr != 0
+        try:
+            yield (*state.streams[:id], new, *state.streams[id + 1 :])
+        finally:
+            new.open = False
 
     async def mended(program, state):
         with ds.device(None):

@@ -27,10 +27,11 @@ def skip_or_fail(reason, name):
 
 
 def installed(module):
-    """Skips without it, and does not import it."""
-    package = module.partition(".")[0]
-    if importlib.util.find_spec(package) is None:
-        skip_or_fail(f"{package} is not installed", package)
+    """Skips without it, and imports only the packages around it."""
+    parts = module.split(".")
+    for name in itertools.accumulate(parts, "{}.{}".format):
+        if importlib.util.find_spec(name) is None:
+            skip_or_fail(f"{name} is not installed", parts[0])
 
 
 def need(module):

@@ -22,7 +22,7 @@ TRACERS = {
         def traced():
             return sentry_sdk.get_isolation_scope()._tags == {"request": 7}
     """,
-    "opentelemetry": """
+    "opentelemetry.instrumentation.threading": """
         from opentelemetry import context
         from opentelemetry.instrumentation.threading import ThreadingInstrumentor
         def start():
