@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import traceback
+import weakref
 
 import pytest
 
@@ -222,3 +223,10 @@ def test_neither_the_start_nor_a_break_blocks_the_loop(monkeypatch):
         asyncio.run(main())
     release.set()
     assert joins == [0, 0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pass_keeps_no_batch_that_it_has_delivered(workers):
+    running = iter(DeviceLoader(range(100), batch_size=2, workers=workers))
+    delivered = [weakref.ref(next(running)) for _ in range(20)]
+    assert delivered[0]() is None
