@@ -40,7 +40,7 @@ def steps():
     yield "Machine", ["-c", MACHINE], {}, 60, 0
     # These once crashed the process on an H100, and nobody knows why.
     yield "Random programs", ["-X", "faulthandler", *PYTEST, "--tb=short", CRASHED], {}, 60, 0
-    yield "Tests", [*PYTEST, "--tb=short", "-rf", "--ignore", CRASHED], {}, 240, 0
+    yield "Tests", [*PYTEST, "--tb=short", "-rfEs", "--ignore", CRASHED], {}, 240, 0
     for name, (*_, tests) in WAITS.items():
         arguments = [*PYTEST, "-x", "--tb=no", "-rf", f"tests/{tests}"]
         yield f"Without {name}, a test must fail", arguments, {"TESTS_REMOVE": name}, 30, 1

@@ -13,7 +13,9 @@ from support import WAIT, need, python
 
 
 def threads():
-    return [each for each in threading.enumerate() if each.name.startswith("devicestack")]
+    """Ours, but for those that `map_devices` keeps."""
+    ours = [each for each in threading.enumerate() if each.name.startswith("devicestack")]
+    return [each for each in ours if not each.name.startswith("devicestack-map")]
 
 
 @pytest.fixture(autouse=True)

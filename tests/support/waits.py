@@ -29,7 +29,7 @@ WAITS = {
         _SAME + "running_job_is_joined_when_it_ends_and_keeps_its_stream_till_then",
     ),
     "the wait at a yield": (
-        _NEW_STREAM + "resume",
+        _NEW_STREAM + "pause",
         None,
         _SAME + "inner_stream_of_a_decorated_generator",
     ),
