@@ -37,6 +37,12 @@ def test_sparse_array_moves_but_is_not_cut(jax):
         ds.split_and_load(matrix, [0, 1])
 
 
+def test_move_inside_grad(jax):
+    on_gpu = ds.to_gpu(jax.numpy.ones(2), 1)
+    value, _ = jax.value_and_grad(lambda x: ds.to_cpu(x).sum())(on_gpu)
+    assert ds.placement(value) == {"": ds.cpu()}
+
+
 def test_random_keys(jax):
     keys = jax.random.split(jax.random.key(0), 4)
     back = ds.gather(ds.split_and_load(keys, [1, 2]), 3)

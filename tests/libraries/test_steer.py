@@ -169,6 +169,28 @@ def test_bad_argument_leaves_nothing_steered(arguments, error, text):
         assert calls == []
 
 
+def test_function_with_other_parameters_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"f\(device, stream\)"):
+        ds.steer(lambda device: None)
+
+
+def test_leases(steered, run):
+    pool = ds.DevicePool([1, 2, "cpu"])
+
+    async def request():
+        async with pool.lease() as device:
+            await asyncio.sleep(0)
+            return device.id, steered.landed()
+
+    async def main():
+        return await asyncio.gather(*(request() for _ in range(6)))
+
+    assert set(run(main())) == {(1, 1), (2, 2), (-1, -1)}
+    with pool.lease() as device:
+        assert steered.landed() == device.id
+    assert steered.landed() == -1
+
+
 def test_missing_library():
     script = """
         import pytest, devicestack as ds

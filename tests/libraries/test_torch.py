@@ -134,6 +134,11 @@ def test_placement_shows_the_attribute_that_a_module_leaves_behind(torch):
     assert ds.placement(ds.to_gpu(model, 1)) == {".0.weight": ds.gpu(1), ".0.mask": ds.cpu()}
 
 
+def test_parameter_prints_its_gpu(torch):
+    weight = ds.to_gpu(torch.nn.Linear(1, 1), 1).weight
+    assert (repr(weight).count("Parameter"), "cuda:1 (virtual)" in repr(weight)) == (1, True)
+
+
 def test_sparse_tensor_is_not_cut(torch):
     with pytest.raises(TypeError, match="to_dense"):
         ds.split_and_load(torch.eye(2).to_sparse(), [0, 1])

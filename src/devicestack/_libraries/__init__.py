@@ -19,6 +19,7 @@ def read_name(name: str, valid: Sequence[str]) -> str:
     clean = name.strip().lower()
     if clean not in valid:
         hint = " PyTorch's name is 'torch'." if "torch" in clean else ""
+        hint = " Pass each name by itself." if "," in clean or " " in clean else hint
         raise ValueError(
             f"{quote(name)} is no library that is known here. The names are"
             f" {', '.join(map(repr, valid))}.{hint}"

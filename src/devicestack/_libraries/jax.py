@@ -45,7 +45,8 @@ class _Arrays(Kind):
 
     def is_on(self, array: Any, device: Device) -> bool:
         try:
-            return super().is_on(array, device)
+            # Inside `jit` or `grad`, an array does not say where it is.
+            return not isinstance(array, jax.core.Tracer) and super().is_on(array, device)
         except DeviceUnavailableError:  # it is spread over several, and `copy` collects it
             return False
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from .._core.device import Device
 from .._core.following import Follower
@@ -83,12 +84,23 @@ def _functions(library: object, factories: bool) -> list[Follow]:
         if not hasattr(module, "followers"):
             raise ValueError(f"{quote(library)} has no current device, so it needs no steering.")
         return list(module.followers(factories))
-    if not callable(library):
+    if not _takes_two(library):
         raise TypeError(
             'steer() takes names, as in steer("torch", "jax"), or functions f(device, stream),'
             f" not {type_name(library)} {quote(library)}."
         )
-    return [library]
+    return [cast(Follow, library)]
+
+
+def _takes_two(function: Any) -> bool:
+    """One that does not would fail only later, at the entry of every scope."""
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # it is written in C, and has no signature
+        pass
+    return True
 
 
 @dataclass

@@ -123,6 +123,11 @@ def _refuse_numpy(tensor: Any, *args: Any, force: bool = False, **kwargs: Any) -
     )
 
 
+def _describe(tensor: Any, **options: Any) -> str:
+    text = torch.Tensor.__repr__(tensor, **options)
+    return f"{text[:-1]}, device='{_backends.label(_gpu_of(tensor))}')"
+
+
 def _to_virtual(tensor: Any, **options: Any) -> Any:
     if tensor.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
@@ -156,7 +161,7 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     "__array__": _refuse_numpy,
     "__dlpack__": _to_virtual,
     "__dlpack_device__": lambda t: (2, _gpu_of(t)),
-    "__repr__": lambda t, **_: f"{repr(t)[:-1]}, device='{_backends.label(_gpu_of(t))}')",
+    "__repr__": _describe,
 }
 
 
