@@ -21,7 +21,7 @@ from opcode import opmap, opname  # not lazily: generators close when nothing ca
 
 from .._errors import ScopeWarning
 from . import py311
-from .entry import abandon, leave, owns, release
+from .entry import close_anywhere, leave, owns, release
 from .stack import CLOSED, PAUSED, Frame, frames, variable
 from .thread import local
 
@@ -60,7 +60,7 @@ def close(scope: Any, caller: FrameType) -> None:
     else:
         _close_elsewhere(scope, caller, collected)
         return
-    abandon(frame)
+    close_anywhere(frame)
     if frame is not top:
         _warn(_OUT_OF_ORDER.format(frame.device))
     elif collected:

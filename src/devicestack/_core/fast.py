@@ -15,7 +15,7 @@ from . import exits, loops, scope
 from .block import Enterable
 from .choice import cache
 from .device import Device, DummyDevice
-from .entry import abandon, finish_below, leave
+from .entry import close_anywhere, finish_below, leave
 from .loops.step import Hook
 from .scope import Scope
 from .stack import CLOSED, OPEN, Frame, process, variable
@@ -96,9 +96,9 @@ def __enter__(self: Any) -> Any:
         frame.undo = undo = Undo(local.thread, _gpu_of[context])
         if undo.gpu != gpu:
             _set_gpu(gpu)
-        frame.hook = hook = loops.cover(undo)
+        frame.hook = hook = loops.restore_at_step_end(undo)
     except BaseException:
-        abandon(frame)
+        close_anywhere(frame)
         raise
     if hook is None:
         self._entries[frame] = None
@@ -122,7 +122,7 @@ def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
     if undo is not None:
         _set_gpu(undo.gpu)
     parent = frame.parent
-    if parent.state is not OPEN or parent.above_pending:
+    if parent.state is not OPEN or parent.has_pending_below:
         finish_below(frame)
 
 

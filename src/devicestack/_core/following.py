@@ -36,7 +36,7 @@ class Follower:
             undo = thread.snapshot()
             thread.announce(top)
             if thread in self._told:
-                loops.cover(undo)
+                loops.restore_at_step_end(undo)
         except BaseException:
             self.stop()
             raise

@@ -46,7 +46,7 @@ class Rebind:
         if wanted(top) is not None or followers:
             entry = _Entry(top)
             self._open.setdefault(_getframe(1), []).append(entry)
-            loops.cover(entry.undo)
+            loops.restore_at_step_end(entry.undo)
         return device
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

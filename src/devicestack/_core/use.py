@@ -35,13 +35,13 @@ def use(device: Device) -> None:
     undo = None
     if new.binds_gpu or wanted(new) not in (None, wanted(top)) or followers:
         undo = local.thread.match(new)
-        new.hook = loops.cover(undo)
+        new.hook = loops.restore_at_step_end(undo)
     if owns(old):
         new.owner, new.state, new.token = old.owner, old.state, old.token
         new.undo = old.undo or undo
         new.own_stream = old.own_stream
         new.binds_gpu = new.binds_gpu or old.binds_gpu
-        new.above_pending = old.above_pending
+        new.has_pending_below = old.has_pending_below
         _retire(old, new)
     variable.set(new)
     for frame in reversed(above):
