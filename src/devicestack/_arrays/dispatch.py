@@ -92,7 +92,8 @@ def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device 
         if (name, device) not in places:
             path = trees.path_of(shape, position, name)
             places[name, device] = f"{path} is on {_backends.label(device.id)}"
-        if not cure and device != target and (reason := move.obstacle(leaf, target)):
+        kind = kind_of(leaf)
+        if not cure and kind and device != target and (reason := kind.obstacle(leaf, target)):
             cure = f"to_device cannot move {trees.path_of(shape, position, name)}: {reason}"
     raise DeviceMismatchError(
         f"Arrays must share one device, but {', '.join(places.values())}. "

@@ -56,10 +56,6 @@ def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
     return (pair for pair in arrays_in(holder) if isinstance(pair[1], sys.modules["torch"].Tensor))
 
 
-def has_other_arrays(holder: Any) -> bool:
-    return not all(isinstance(x, sys.modules["torch"].Tensor) for _, x in arrays_in(holder))
-
-
 def stray(leaf: object, target: int | None) -> str | None:
     """The path in `leaf` of an array that is not on `target`. Any array counts if that is None."""
     for path, value in reachable(leaf, limit=_STRAY_SEARCH):

@@ -95,7 +95,9 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
 
 def is_moved_by_to(node: object) -> bool:
     """Whether a container is a holder. If `.to` would leave arrays behind, it is a plain tree."""
-    return holders.is_holder(node) and not holders.has_other_arrays(node)
+    if not holders.is_holder(node):
+        return False
+    return all(isinstance(x, sys.modules["torch"].Tensor) for _, x in holders.arrays_in(node))
 
 
 def look_inside(tree: Any) -> tuple[list[Any], Shape]:

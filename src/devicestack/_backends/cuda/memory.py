@@ -90,7 +90,8 @@ class CudaMemory:
         return cupy.ndarray(array.shape, array.dtype, raw.data, order=order_of(array))
 
     def download(self, array: Any, out: Any = None) -> Any:
-        out = out if out is not None else _host_like(array)
+        if out is None:
+            out = numpy.empty(array.shape, array.dtype, "F" if order_of(array) == "F" else "C")
         return array.get(out=out) if array.size else out
 
     def pack(self, array: Any, in_rows: bool = False) -> Any:
@@ -198,10 +199,6 @@ class CudaMemory:
     def empty_cache(self, gpu: int) -> None:
         for pool in pools_of(gpu):
             pool.free_all_blocks()
-
-
-def _host_like(array: Any) -> Any:
-    return numpy.empty(array.shape, array.dtype, "F" if order_of(array) == "F" else "C")
 
 
 def _follow_allocation(side: Any, allocated: Any) -> None:

@@ -85,10 +85,7 @@ def _read(library: ctypes.CDLL) -> Inventory | None:
             certain = certain and _is_whole(library, handle)
         else:
             certain = False
-    has_version = (
-        hasattr(library, "nvmlSystemGetDriverVersion")
-        and library.nvmlSystemGetDriverVersion(text, _UUID_SIZE) == _SUCCESS
-    )
+    has_version = library.nvmlSystemGetDriverVersion(text, _UUID_SIZE) == _SUCCESS
     driver = text.value.decode(errors="replace") if has_version else None
     cuda = ctypes.c_int()
     # This call fails where libcuda is missing. The one without "_v2" would answer all the same.
@@ -101,8 +98,6 @@ def _read(library: ctypes.CDLL) -> Inventory | None:
 
 def _is_whole(library: ctypes.CDLL, handle: ctypes.c_void_p) -> bool:
     """Whether MIG is known to be off."""
-    if not hasattr(library, "nvmlDeviceGetMigMode"):  # a driver older than MIG
-        return True
     current, pending = ctypes.c_uint(), ctypes.c_uint()
     status = library.nvmlDeviceGetMigMode(handle, ctypes.byref(current), ctypes.byref(pending))
     return bool(status == _NOT_SUPPORTED or (status == _SUCCESS and not current.value))
