@@ -126,7 +126,7 @@ def isolation():
 
 def one_batch_passes():
     """What is paid once for each pass, with a source that holds many objects."""
-    records = [{"path": Path(str(n)), "label": n} for n in range(size(100_000))]
+    records = [{"path": Path(str(n)), "label": n} for n in range(size(100_000, BATCH))]
     source = Dataset(BATCH, lambda index: records[index]["label"])
     loaders = {
         "thread_safe=True": ours(source, 2, thread_safe=True),

@@ -121,11 +121,11 @@ def leases(cupy, machine):
 
     async def request(number):
         async with pool.lease() as device:
-            array = cupy.zeros(256)
+            landed = cupy.zeros(256).device.id
             if number % 10 == 0:
                 asyncio.current_task().cancel()
             await asyncio.sleep(0)
-            return array.device.id != device.id
+            return landed != device.id
 
     async def main():
         tasks = [asyncio.create_task(request(number)) for number in range(count)]
