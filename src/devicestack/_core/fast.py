@@ -14,7 +14,7 @@ from .. import _backends
 from . import exits, loops, scope
 from .block import Enterable
 from .choice import cache
-from .device import Device, DummyDevice
+from .device import Device
 from .entry import close_anywhere, finish_below, leave
 from .loops.step import Hook
 from .scope import Scope
@@ -63,35 +63,33 @@ def device(spec: Any, stream: Any = None) -> Scope:
 
 def __enter__(self: Any) -> Any:
     chosen = self._choice if type(self) is Scope and self._stream is None else self
-    if chosen is DummyDevice and not followers:
-        frame = Frame()
-        frame.parent = parent = _get()
-        frame.scope = self
-        frame.device = chosen
-        if parent.gpu is not None or parent.streams:
-            frame.gpu, frame.streams = parent.gpu, parent.streams
-        frame.owner = _getframe(1)
-        frame.state = OPEN
-        frame.token = _set(frame)
-        if not (loops.in_task() if "trio" in modules else loops.asyncio_loop()):
-            self._entries[frame] = None
-        return chosen
-    if type(chosen) is not Device or followers or process.unread or _backends.active is not _cuda:
+    if type(chosen) is not Device or followers:
         return self._enter(_getframe(1))
-    gpu, parent, context = chosen.id, _get(), _context()
-    if parent.streams or gpu not in _cuda.bound or context not in _gpu_of:
-        self._enter(_getframe(1))
-        _learn(context, getattr(_get().undo, "gpu", None))
-        return chosen
+    gpu, parent = chosen.id, _get()
+    if gpu >= 0:
+        if process.unread or _backends.active is not _cuda:
+            return self._enter(_getframe(1))
+        context = _context()
+        if parent.streams or gpu not in _cuda.bound or context not in _gpu_of:
+            self._enter(_getframe(1))
+            _learn(context, getattr(_get().undo, "gpu", None))
+            return chosen
     frame = Frame()
     frame.parent = parent
     frame.scope = self
     frame.device = chosen
-    frame.gpu = gpu
-    frame.binds_gpu = True
+    frame.gpu = gpu if gpu >= 0 else parent.gpu
+    frame.binds_gpu = gpu >= 0
+    frame.streams = parent.streams
+    frame.default = frame.own_stream = frame.undo = frame.hook = frame.final_undo = None
+    frame.has_pending_below = False
     frame.owner = _getframe(1)
     frame.state = OPEN
     frame.token = _set(frame)
+    if gpu < 0:
+        if not (loops.in_task() if "trio" in modules else loops.asyncio_loop()):
+            self._entries[frame] = None
+        return chosen
     try:
         frame.undo = undo = Undo(local.thread, _gpu_of[context])
         if undo.gpu != gpu:
