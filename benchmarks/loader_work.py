@@ -72,7 +72,7 @@ def small_tensors():
     source = Dataset(len(images), lambda index: (images[index], index % 10))
     loaders = {"DataLoader, no workers": theirs(source, 0)}
     loaders |= {f"devicestack, workers={n}": ours(source, n) for n in (0, 2)}
-    compare("A 1 x 28 x 28 tensor and a label", source, loaders | peers(source), 7)
+    compare("A 1 x 28 x 28 tensor and a label", source, loaders | peers(source), 21)
 
 
 def jpegs():
@@ -105,7 +105,7 @@ def pure_python():
         "devicestack, with that as its source": ds.DeviceLoader(inner, arrays="torch"),
         "devicestack, workers=2": ours(source, 2),
     }
-    compare("Pure Python", source, loaders, 7)
+    compare("Pure Python", source, loaders, 15)
 
 
 def isolation():

@@ -232,3 +232,13 @@ def test_pass_keeps_no_batch_that_it_has_delivered(workers):
     running = iter(DeviceLoader(range(100), batch_size=2, workers=workers))
     delivered = [weakref.ref(next(running)) for _ in range(20)]
     assert delivered[0]() is None
+
+
+def test_pass_that_outlasts_the_librarys_modules_is_silent():
+    script = """
+        import os, sys, devicestack as ds
+        os.dup2(1, 2)
+        next(running := iter(ds.DeviceLoader(range(9))))
+        sys.kept = list(sys.modules.values())  # as some libraries do, so exit clears each of them
+    """
+    assert python(script) == ""

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import sys
 import threading
 import warnings
 from collections import deque
@@ -118,7 +119,9 @@ class Pass:
             job.finish()  # wakes a consumer that waits in another thread
         self._staged.clear()
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then this module's names may be gone, `sys` among them
+            self.close()
 
     def _handoff(self) -> Handoff:
         """Workers bind a GPU that the user named, and follow what this consumer has queued."""
