@@ -13,9 +13,7 @@ from support import WAIT, need, python
 
 
 def threads():
-    """Ours, but for those that `map_devices` keeps."""
-    ours = [each for each in threading.enumerate() if each.name.startswith("devicestack")]
-    return [each for each in ours if not each.name.startswith("devicestack-map")]
+    return [each for each in threading.enumerate() if each.name.startswith("devicestack")]
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def _take(device: Device) -> Inbox:
         return _idle[device].pop()
     except LookupError:
         inbox: Inbox = SimpleQueue()
-        name = f"devicestack-map-{device}"
+        name = f"map_devices-{device}"
         bare(threading.Thread(None, _serve, name, (device, inbox), daemon=True).start)
         return inbox
 
