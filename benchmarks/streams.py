@@ -22,15 +22,14 @@ async def threads_for_waits(gpus, count, timeout):
             async with asyncio.timeout(timeout):
                 await device.wait()
 
-    before = threading.active_count()
+    support.eventually(lambda: threading.active_count() == 1)
     with ds.device(1, stream="new") as device:
         release = gpus.hold()
         waits = [asyncio.create_task(wait(device)) for _ in range(count)]
         await (asyncio.sleep(0) if timeout is None else asyncio.wait(waits))
-        threads = threading.active_count() - before
+        threads = threading.active_count() - 1
         release.set()
         await asyncio.wait(waits)
-    support.eventually(lambda: threading.active_count() == before)
     return threads
 
 

@@ -39,6 +39,7 @@ def test_calls_nest_and_overlap(virtual):
 def test_ctrl_c_ends_the_call_and_a_stuck_thread_delays_neither_the_next_nor_exit():
     script = """
         import os, signal, threading, devicestack as ds
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         def stuck():
             os.kill(os.getpid(), signal.SIGINT)
             threading.Event().wait()

@@ -81,7 +81,7 @@ def __enter__(self: Any) -> Any:
     frame.gpu = gpu if gpu >= 0 else parent.gpu
     frame.binds_gpu = gpu >= 0
     frame.streams = parent.streams
-    frame.default = frame.own_stream = frame.undo = frame.hook = frame.final_undo = None
+    frame.default = frame.own_stream = frame.undo = frame.hook = None
     frame.has_pending_below = False
     frame.owner = _getframe(1)
     frame.state = OPEN
