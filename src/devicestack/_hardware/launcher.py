@@ -165,9 +165,10 @@ def rank_and_size() -> tuple[int, int]:
     else:
         wanted = found[0].rank or "a rank", found[0].size or "the number of ranks"
         missing = " or ".join(name for name in wanted if not _has(name))
+        who = "A launcher" if found[0] is TORCHRUN else found[0].name  # many set its variables
         raise InvalidDeviceError(
-            f"{_sign(found[0])} suggests a launcher, but it did not set {missing}. Set RANK and"
-            " WORLD_SIZE for each process, or pass shard=(index, count)."
+            f"{who} seems to have started this process ({_sign(found[0])}), but it did not set"
+            f" {missing}. Set RANK and WORLD_SIZE for each process, or pass shard=(index, count)."
         )
     size = _number(launcher.size)
     if rank >= size:
