@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import threading
 
 import numpy
@@ -6,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import devicestack as ds
-from support import WAIT
+from support import FREE_THREADED, WAIT
 
 TABLE = numpy.arange(30).reshape(5, 6)
 
@@ -171,6 +172,8 @@ def test_map_devices_names_a_bad_argument_and_frees_memory_at_once():
         with pytest.raises(ExceptionGroup) as still_held:
             ds.map_devices(greedy, [0, 1], [1, 700])
         assert still_held.group_contains(MemoryError)
+        if FREE_THREADED:
+            gc.collect()
         assert [ds.memory_info(gpu).free for gpu in (0, 1)] == [1000, 1000]
 
 

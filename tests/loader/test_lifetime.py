@@ -9,7 +9,7 @@ import pytest
 
 import devicestack as ds
 from devicestack import DeviceLoader
-from support import WAIT, need, python
+from support import WAIT, eventually, need, python
 
 
 def threads():
@@ -229,7 +229,7 @@ def test_neither_the_start_nor_a_break_blocks_the_loop(monkeypatch):
 def test_pass_keeps_no_batch_that_it_has_delivered(workers):
     running = iter(DeviceLoader(range(100), batch_size=2, workers=workers))
     delivered = [weakref.ref(next(running)) for _ in range(20)]
-    assert delivered[0]() is None
+    eventually(lambda: delivered[0]() is None)
 
 
 def test_pass_that_outlasts_the_librarys_modules_is_silent():

@@ -15,8 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import devicestack as ds
+from support import FREE_THREADED
 
 SIZE = 4096
+# Without the GIL, a free on another thread than the array's own is a documented limit too.
+CALLS = ["call"] if FREE_THREADED else ["job", "bound", "to_thread", "call"]
 index = st.integers(0, 3)
 gpu_number = st.sampled_from([1, 1, 1, 2])
 simple = st.one_of(
@@ -44,7 +47,7 @@ def asynchronous(body):
         st.tuples(st.just("async_scope"), gpu_number, body),
         st.tuples(st.just("async_scope"), gpu_number, body),
         st.tuples(st.just("task"), body),
-        st.tuples(st.sampled_from(["job", "bound", "to_thread", "call"]), plain_code),
+        st.tuples(st.sampled_from(CALLS), plain_code),
     )
 
 

@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 import devicestack as ds
-from support import WAIT
+from support import FREE_THREADED, WAIT
 
 
 @pytest.fixture
@@ -130,6 +130,9 @@ def test_inner_stream_of_a_decorated_generator(cupy_gpus, scope, run, kind):
 
 @pytest.mark.parametrize("where", ["task", "job", "inner scope", "another GPU's scope"])
 def test_array_from_outside_that_is_freed_inside(cupy_gpus, scope, run, where):
+    if where == "job" and FREE_THREADED:
+        pytest.skip("the loop's thread would free it, which is a documented limit")
+
     async def request():
         array, expected = cupy_gpus.late_write()
         box = [array]

@@ -1,6 +1,6 @@
 """What the tests share."""
 
-from .concurrency import WAIT, eager_factory, eventually, in_thread, runner
+from .concurrency import FREE_THREADED, WAIT, eager_factory, eventually, in_thread, runner
 from .gpus import (
     Gpus,
     cupy_gpus,
@@ -16,6 +16,7 @@ from .processes import ROOT, SETTINGS, SIMULATE, environment, python
 machine = None  # the simulated machine, once `simulate` has run
 
 __all__ = [
+    "FREE_THREADED",
     "ROOT",
     "SETTINGS",
     "SIMULATE",

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextvars
+import sysconfig
 import threading
 import time
 
 from .gpus import need
 
 WAIT = 30  # seconds after which a barrier or an event counts as hung
+# There an object is freed by the thread that made it, when that next runs, or by the collector.
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 def in_thread(function, *args):

@@ -142,7 +142,8 @@ class Pass:
                 # A sampler's first draws may be long, or random, so they come before any loading.
                 self._jobs = jobs
                 first = [job for _ in range(self._workers.ahead or 1) if (job := self._next_job())]
-                self._jobs = itertools.chain(iter(first), self._jobs)  # it would keep a bare list
+                taken = (first.pop(0) for _ in range(len(first)))  # the list must not keep batches
+                self._jobs = itertools.chain(taken, self._jobs)
                 self._random_states = isolation.global_states() if repeats else {}
                 self._fill(self._workers.ahead)
             except Exception as error:  # the task that started it may be gone, so it waits here
