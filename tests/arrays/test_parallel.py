@@ -1,5 +1,4 @@
 import dataclasses
-import gc
 import threading
 
 import numpy
@@ -7,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import devicestack as ds
-from support import FREE_THREADED, WAIT
+from support import FREE_THREADED, WAIT, eventually
 
 TABLE = numpy.arange(30).reshape(5, 6)
 
@@ -173,7 +172,7 @@ def test_map_devices_names_a_bad_argument_and_frees_memory_at_once():
             ds.map_devices(greedy, [0, 1], [1, 700])
         assert still_held.group_contains(MemoryError)
         if FREE_THREADED:
-            gc.collect()
+            eventually(lambda: ds.memory_info(0).free == 1000)
         assert [ds.memory_info(gpu).free for gpu in (0, 1)] == [1000, 1000]
 
 

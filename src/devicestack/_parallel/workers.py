@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import sysconfig
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from .._core.device import Device
 from .._threads.starting import bare
@@ -15,6 +16,8 @@ Inbox = SimpleQueue[tuple[Call, threading.Event]]
 
 _MAX_IDLE = 32  # for each device
 _SLICE = 0.1  # a Ctrl-C that comes just as a wait begins does not end it, so no wait is long
+# Free-threaded Python leaves a dropped result for the thread that made it to free, when it runs.
+_NAP = 0.1 if sysconfig.get_config_var("Py_GIL_DISABLED") else None
 _idle: dict[Device, list[Inbox]] = {}
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
     os.register_at_fork(after_in_child=_idle.clear)
@@ -47,7 +50,10 @@ def _take(device: Device) -> Inbox:
 def _serve(device: Device, inbox: Inbox) -> None:
     stays = True
     while stays:
-        call, ended = inbox.get()
+        try:
+            call, ended = inbox.get(timeout=_NAP)
+        except Empty:
+            continue
         call()
         del call  # an idle thread must not keep arrays alive
         idle = _idle.setdefault(device, [])
