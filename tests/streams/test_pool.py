@@ -9,15 +9,11 @@ import threading
 import pytest
 
 import devicestack as ds
-from support import WAIT, eventually, in_thread, need
+from support import WAIT, eventually, in_thread, need, values
 
 
 def is_idle(pool):
     return not any(pool.busy.values()) and not pool.waiting
-
-
-def values(array):
-    return set(ds.to_cpu(array).tolist())
 
 
 async def queued(pool, count):

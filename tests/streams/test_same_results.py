@@ -8,16 +8,12 @@ import numpy
 import pytest
 
 import devicestack as ds
-from support import FREE_THREADED, WAIT
+from support import FREE_THREADED, WAIT, values
 
 
 @pytest.fixture
 def scope(cupy_gpus):
     return ds.device(cupy_gpus[1], stream="new")
-
-
-def values(array):
-    return set(ds.to_cpu(array).tolist())
 
 
 def assert_written(results):

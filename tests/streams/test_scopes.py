@@ -10,16 +10,12 @@ import numpy
 import pytest
 
 import devicestack as ds
-from support import ROOT, WAIT, in_thread, need, python
+from support import ROOT, WAIT, in_thread, need, python, values
 
 
 @pytest.fixture
 def cupy(cupy_gpus):
     return cupy_gpus.module
-
-
-def values(array):
-    return set(ds.to_cpu(array).tolist())
 
 
 def stream_on(cupy, gpu):

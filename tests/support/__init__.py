@@ -9,6 +9,7 @@ from .gpus import (
     need_simulator,
     rehearsed_gpus,
     simulate,
+    values,
     why_no_simulator,
 )
 from .processes import ROOT, SETTINGS, SIMULATE, environment, python
@@ -35,5 +36,6 @@ __all__ = [
     "rehearsed_gpus",
     "runner",
     "simulate",
+    "values",
     "why_no_simulator",
 ]

@@ -87,6 +87,10 @@ def spin(cupy, cycles=CYCLES):
     _spin_kernel(cupy)((1,), (1,), (importlib.import_module("numpy").int64(cycles),))
 
 
+def values(array):
+    return set(ds.to_cpu(array).tolist())
+
+
 class Gpus:
     """`gpus[i]` is GPU `i`, wrapped round so that a test also runs on a single GPU."""
 

@@ -48,7 +48,8 @@ class Lender:
 
     def lend(self) -> StreamLoan:
         """The GPU is current."""
-        if self._stranded and not (self._idle and self._lent):
+        # With no stream lent the last burst is over, and with none idle another has begun.
+        if self._stranded and (not self._lent or not self._idle):
             self._stranded, self._sweep_due = False, True
         try:
             stream = self._idle.pop()
