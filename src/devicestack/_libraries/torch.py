@@ -174,7 +174,7 @@ _thread = _Thread()
 def _follow_cuda(device: Device | None, stream: Any) -> None:
     if _backends.active.virtual or _backends.active.forked:  # there is nothing of CUDA's to set
         return
-    gpu = local.thread.gpu()
+    gpu = _backends.active.peek()
     if gpu is None or not torch.cuda.device_count():
         return
     # All of the thread's streams count, because a copy reads its source on another GPU's.

@@ -11,6 +11,7 @@ import cupy
 
 
 def mark(gpu: int, stream: Any, sleeping: bool = False) -> Any:
+    """Stands for what is queued on `stream`. With `sleeping`, waiting for it frees the core."""
     with cupy.cuda.Device(gpu):
         return stream.record(cupy.cuda.Event(block=sleeping, disable_timing=True))
 
@@ -21,6 +22,7 @@ def wait(gpu: int, stream: Any, event: Any) -> None:
 
 
 def order(gpu: int, first: Any, then: Any) -> Any:
+    """Put later work on `then` after what is queued on `first`. Returns a mark for that."""
     event = mark(gpu, first)
     wait(gpu, then, event)
     return event

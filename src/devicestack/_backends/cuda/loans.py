@@ -24,6 +24,7 @@ from typing import Any
 import cupy
 
 from . import events
+from .state import free_cached
 
 MAX_IDLE = 32
 _hooks_of_this_thread = cupy.cuda.memory_hook.get_memory_hooks
@@ -47,7 +48,7 @@ class Lender:
         self._escaped_lock = threading.RLock()
 
     def lend(self) -> StreamLoan:
-        """The GPU is current."""
+        """A non-blocking stream that no scope is using. The GPU is current."""
         # With no stream lent the last burst is over, and with none idle another has begun.
         if self._stranded and (not self._lent or not self._idle):
             self._stranded, self._sweep_due = False, True
@@ -80,10 +81,10 @@ class Lender:
         has_surplus = len(self._idle) > MAX_IDLE
         if self._sweep_due and (has_surplus or not self._lent):
             self._sweep_due = False
-            _free_cached(self.gpu, None)
+            free_cached(self.gpu)
         if has_surplus:
             oldest = self._idle.popleft()  # whose last user's arrays are likeliest to be gone
-            _free_cached(self.gpu, oldest)
+            free_cached(self.gpu, oldest)
             self._let_go[oldest.ptr] = oldest
             self._stranded = self._stranded or bool(self._escaped)
 
@@ -101,22 +102,14 @@ class Lender:
         return {loan for each in found if (loan := self.allocated_by.pop(each, None))}
 
 
-def _free_cached(gpu: int, stream: Any) -> None:
-    """Give CUDA the free blocks of one stream, or of all."""
-    pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
-    if isinstance(pool, cupy.cuda.MemoryPool):
-        with cupy.cuda.Device(gpu):
-            pool.free_all_blocks(stream)
-
-
 class StreamLoan:
     """One scope's use of a stream. It lives on for as long as a block that it allocated."""
 
     def __init__(self, lender: Lender, stream: Any) -> None:
         self.lender = lender
-        self.enclosing: Any = None
-        self.base: Any = None
-        self.end: Any = None
+        self.enclosing: Any = None  # the stream around it
+        self.base: Any = None  # the nearest stream around it that is not borrowed
+        self.end: Any = None  # a mark after its work, from when the scope's body last stopped
         self.addresses: set[int] = set()
         self._stream = weakref.ref(stream)  # a block must not keep a surplus stream alive
 
@@ -125,6 +118,7 @@ class StreamLoan:
         return self._stream()
 
     def watch_memory(self) -> None:
+        """Keep this thread's frees and allocations from overtaking work on another stream."""
         hooks = _hooks_of_this_thread()
         hook = hooks.get(_Hook.name) or _Hook()
         hook.loans.append(self)

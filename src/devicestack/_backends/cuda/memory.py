@@ -15,7 +15,7 @@ import cupy
 import numpy
 
 from ..._data.location import order_of
-from .state import pools_of
+from .state import free_cached, pools_of
 from .streams import PER_THREAD
 
 _PINNED = 1  # cudaMemoryTypeHost
@@ -197,8 +197,7 @@ class CudaMemory:
         return sum(each.used_bytes() for each in pools), sum(each.free_bytes() for each in pools)
 
     def empty_cache(self, gpu: int) -> None:
-        for pool in pools_of(gpu):
-            pool.free_all_blocks()
+        free_cached(gpu)
 
 
 def _follow_allocation(side: Any, allocated: Any) -> None:

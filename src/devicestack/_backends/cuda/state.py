@@ -1,4 +1,4 @@
-"""CuPy's state for each GPU, its memory pool and its random generator, reached with no context.
+"""CuPy's state for each GPU, its memory pool and its random generator, read with no context.
 
 CuPy's own calls act on the current GPU, and making a GPU current creates a context there.
 """
@@ -23,6 +23,13 @@ def pools_of(gpu: int) -> list[Any]:
             if isinstance(by_gpu, dict) and gpu in by_gpu:
                 found.append(by_gpu[gpu])
     return found
+
+
+def free_cached(gpu: int, stream: Any = None) -> None:
+    """Give CUDA the free blocks of one stream, or of all."""
+    for pool in pools_of(gpu):
+        with cupy.cuda.Device(gpu):
+            pool.free_all_blocks(stream)
 
 
 class _SeededStates(dict[int, Any]):

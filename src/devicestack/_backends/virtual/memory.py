@@ -40,26 +40,13 @@ class VirtualMemory:
     def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
         return [self.module.array(each) for each in arrays], None, None
 
-    def stream(self) -> Any:
-        return None
-
-    def mark(self) -> Any:
-        return None
-
-    def wait(self, mark: Any, stream: Any = None) -> None:
-        pass
-
-    def finish(self, mark: Any) -> None:
-        pass
-
-    def release(self, wait: bool = False) -> None:
-        pass
-
     def usage(self, gpu: int) -> tuple[int, int]:
         return backend().pool.used[gpu], 0
 
-    def empty_cache(self, gpu: int) -> None:
-        """A virtual GPU keeps no free blocks."""
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        """There are no streams, no unfinished work and no free blocks."""
+
+    stream = mark = wait = finish = release = empty_cache = _nothing
 
 
 shared = VirtualMemory()
