@@ -5,37 +5,23 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
-import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, cast
 
-from .._core.device import Device
-from .._core.following import Follower
+from .._core import loops
+from .._core.device import Device, from_id
+from .._core.holding import Hold
+from .._core.stack import EMPTY, Frame, chosen_in, process, variable, wanted
+from .._core.thread import ThreadState, followers, local, read_default
 from .._errors import quote, type_name
 from . import NAMES, read_name
 
 Follow = Callable[[Device | None, Any], object]
+_NOTHING = None, None
 
 
-class Steering:
-    """One call of `steer`."""
-
-    def __init__(self, undos: contextlib.ExitStack) -> None:
-        self._undos = undos
-
-    def undo(self) -> None:
-        """Stop steering. Another thread that is in a scope is let go at its next change."""
-        self._undos.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
-
-
-def steer(*libraries: str | Follow, factories: bool = False) -> Steering:
+def steer(*libraries: str | Follow, factories: bool = False) -> Hold:
     """Make other libraries follow the scopes and defaults, in every thread and task they reach.
 
     It is the application's call to make, not a library's. Where no device is chosen, they behave
@@ -54,7 +40,8 @@ def steer(*libraries: str | Follow, factories: bool = False) -> Steering:
     Returns
     -------
     object
-        Its `undo()`, or the end of a `with`, stops the steering.
+        Its `undo()`, or the end of a `with`, stops the steering. Another thread that is in a scope
+        is let go at its next change.
 
     Raises
     ------
@@ -72,10 +59,7 @@ def steer(*libraries: str | Follow, factories: bool = False) -> Steering:
     if not libraries:
         raise TypeError('steer() needs a library, as in steer("torch", "jax"), or a function.')
     functions = [function for each in libraries for function in _functions(each, factories)]
-    with contextlib.ExitStack() as undos:
-        for function in functions:
-            undos.callback(_stop, _start(function))
-        return Steering(undos.pop_all())
+    return Hold(_follow, functions)
 
 
 def _functions(library: object, factories: bool) -> list[Follow]:
@@ -103,33 +87,54 @@ def _takes_two(function: Any) -> bool:
     return True
 
 
-@dataclass
-class _Shared:
-    """A function's one follower, however many calls of `steer` have asked for it."""
-
-    function: Follow
-    follower: Follower
-    calls: int = 0
-
-
-_shared: list[_Shared] = []
-_lock = threading.RLock()
-
-
-def _start(function: Follow) -> _Shared:
-    with _lock:
-        shared = next((each for each in _shared if each.function == function), None)
-        if shared is None:
-            shared = _Shared(function, Follower(function))
-            shared.follower.start()
-            _shared.append(shared)
-        shared.calls += 1
-        return shared
+def _follow(function: Follow, undos: contextlib.ExitStack) -> None:
+    """Begin with the calling thread."""
+    read_default()
+    follower, thread = _Follower(function), local.thread
+    followers.append(follower)
+    undos.callback(follower.stop)
+    undo = thread.snapshot()
+    thread.announce(variable.get())
+    if thread in follower.told:
+        loops.restore_at_step_end(undo)
 
 
-def _stop(shared: _Shared) -> None:
-    with _lock:
-        shared.calls -= 1
-        if not shared.calls:
-            _shared.remove(shared)
-            shared.follower.stop()
+class _Follower:
+    """`function(device, stream)` gets None for what is not chosen, and never the same pair twice.
+
+    The stream is the one that a scope put in force on the GPU in force, even under a CPU scope.
+    """
+
+    def __init__(self, function: Follow) -> None:
+        self._function = function
+        self._stopped = False
+        # The last pair of each thread that has something chosen.
+        self.told: weakref.WeakKeyDictionary[ThreadState, Any] = weakref.WeakKeyDictionary()
+
+    def stop(self) -> None:
+        """Tell this thread that nothing is chosen, and any other at its next change."""
+        self._stopped = True
+        self(EMPTY)
+
+    def __call__(self, top: Frame) -> None:
+        thread = local.thread
+        pair = _NOTHING if self._stopped else _in_force(thread, top)
+        before = self.told.get(thread, _NOTHING)
+        if pair[0] is not before[0] or pair[1] is not before[1]:
+            self.told[thread] = pair  # first, so that a failure is followed by the way back
+            self._function(*pair)
+            if pair[0] is None:
+                self.told.pop(thread, None)
+        if self._stopped and not self.told:
+            with contextlib.suppress(ValueError):  # another thread was first
+                followers.remove(self)
+        if self._stopped and not followers:
+            thread.announced = EMPTY
+
+
+def _in_force(thread: ThreadState, top: Frame) -> tuple[Device | None, Any]:
+    device = chosen_in(top)
+    if device is None and process.id is not None:
+        device = from_id(process.id)
+    scoped = thread.scope_stream(wanted(top)) if thread.streams else None
+    return device, None if scoped is None else scoped.stream

@@ -31,9 +31,13 @@ class ImportWatcher:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if (spec := finder.find_spec(name, path, target)) is not None:
-                spec.loader = _Loader(spec.loader, functools.partial(self._action, name))  # type: ignore[assignment]
+                spec.loader = _Loader(spec.loader, functools.partial(self._loaded, name))  # type: ignore[assignment]
                 return spec
         return None
+
+    def _loaded(self, name: str, module: Any) -> None:
+        if self in sys.meta_path:  # it may have stopped since it found the module
+            self._action(name, module)
 
 
 class _Loader:

@@ -7,58 +7,42 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
+from .._core.holding import Hold
 from . import greenlets
 from .importing import ImportWatcher
-from .wrappers import LIBRARIES, Wrapper
+from .wrappers import METHODS, Wrapper, methods_of
 
-_lock = threading.RLock()
+_MODULES = (*METHODS, *greenlets.MODULES)
 
 
-class _Patches:
-    """The patches in force, and how many calls of `patch_threads` want them."""
+def _patch_all(names: tuple[str, ...], undos: contextlib.ExitStack) -> None:
+    greenlets.follow(undos)
+    watcher = ImportWatcher(names, functools.partial(_patch_library, undos))
+    undos.callback(watcher.stop)
+    watcher.start()
 
-    def __init__(self) -> None:
-        self._holders = 0
-        self._undos = contextlib.ExitStack()
 
-    def hold(self) -> None:
-        self._holders += 1
-        if self._holders > 1:
-            return
-        try:
-            self._undos.callback(greenlets.follow())
-            watcher = ImportWatcher(LIBRARIES, self._patch_library)
-            self._undos.callback(watcher.stop)
-            watcher.start()
-        except BaseException:
-            self.release()
-            raise
-
-    def release(self) -> None:
-        self._holders -= 1
-        if not self._holders:
-            self._undos.close()
-
-    def _patch_library(self, name: str, module: Any) -> None:
-        """Patch all of it, or none."""
-        if not self._holders:
-            return
-        try:
-            with contextlib.ExitStack() as undos:
-                LIBRARIES[name](module, functools.partial(_wrap, undos), undos)
-                self._undos.push(undos.pop_all())
-        except AttributeError as error:
-            warnings.warn(
-                f"patch_threads() does not know this version of {name.partition('.')[0]} ({error}),"
-                " so scopes will not reach its threads. Give them functions made with bind().",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+def _patch_library(all_undos: contextlib.ExitStack, name: str, module: Any) -> None:
+    """Patch all of it, or none. An `AttributeError` means an unknown version."""
+    try:
+        with contextlib.ExitStack() as undos:
+            if name in greenlets.MODULES:
+                greenlets.imported(name, module, undos)
+            for path, wrapper in methods_of(name, module).items():
+                *owners, method = path.split(".")
+                _wrap(undos, functools.reduce(getattr, owners, module), method, wrapper)
+            all_undos.push(undos.pop_all())
+    except AttributeError as error:
+        warnings.warn(
+            f"patch_threads() does not know this version of {name.partition('.')[0]} ({error}),"
+            " so scopes will not reach its threads. Give them functions made with bind().",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _wrap(undos: contextlib.ExitStack, owner: Any, name: str, wrapper: Wrapper) -> None:
@@ -96,32 +80,7 @@ def _wrap(undos: contextlib.ExitStack, owner: Any, name: str, wrapper: Wrapper) 
     undos.callback(undo)
 
 
-_patches = _Patches()
-
-
-class Patch:
-    """One call of `patch_threads`. The patches come off when every such call has been undone."""
-
-    def __init__(self) -> None:
-        with _lock:
-            _patches.hold()
-        self._held = True
-
-    def undo(self) -> None:
-        """Take the patches off. Those of other libraries keep working."""
-        with _lock:
-            if self._held:
-                self._held = False
-                _patches.release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
-
-
-def patch_threads() -> Patch:
+def patch_threads() -> Hold:
     """Make scopes reach every thread of the process. It is the application's call to make.
 
     A `threading.Thread` then starts with the scopes of whoever calls `start`. A job gets its
@@ -148,4 +107,4 @@ def patch_threads() -> Patch:
     ...     pool.submit(device_stack).result()
     (<Device cpu>,)
     """
-    return Patch()
+    return Hold(_patch_all, [_MODULES])

@@ -6,7 +6,6 @@ to see a particular function: it goes by an argument's position, and passes the 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -16,12 +15,10 @@ from .._core import loops
 from .._core.carry import Job, runs_in_other_interpreters
 from .._core.stack import EMPTY, chosen_in, variable, wanted
 from .._core.thread import followers
-from . import greenlets
 from .starting import bare, start_carrying, starting
 
 Method = Callable[..., Any]
 Wrapper = Callable[..., Any]
-Wrap = Callable[[Any, str, Wrapper], None]
 
 
 def _job(function: Any) -> Any:
@@ -76,64 +73,32 @@ def _hook_loop(call_soon_threadsafe: Method, loop: Any, /, *args: Any, **kwargs:
     return call_soon_threadsafe(loop, *args, **kwargs)
 
 
-def _threading(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    wrap(module.Thread, "start", _start)
-
-
-def _futures(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    wrap(module.ThreadPoolExecutor, "submit", _submit)
-    wrap(module.ThreadPoolExecutor, "map", _map)
-
-
-def _multiprocessing(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    """Callbacks are jobs too: joblib submits each next batch from one."""
-    wrap(module.ThreadPool, "__init__", bare)
-    wrap(module.ThreadPool, "apply_async", _carrying(func=1, callback=4, error_callback=5))
-    wrap(module.ThreadPool, "_map_async", _carrying(func=1, callback=5, error_callback=6))
-    wrap(module.ThreadPool, "imap", _carrying(func=1))
-    wrap(module.ThreadPool, "imap_unordered", _carrying(func=1))
-
-
-def _asyncio(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    wrap(module.BaseEventLoop, "call_soon_threadsafe", _hook_loop)
-
-
-def _uvloop(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    wrap(module.Loop, "call_soon_threadsafe", _hook_loop)
-
-
-def _anyio(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    wrap(module.WorkerThread, "start", bare)
-    if hasattr(module, "AsyncIOBackend"):
-        wrap(module.AsyncIOBackend, "run_sync_in_worker_thread", _carrying(func=1))
-    else:  # AnyIO 3
-        wrap(module, "run_sync_in_worker_thread", _carrying(func=0))
-
-
-def _trio(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    """AnyIO's other back end uses this pool too."""
-    wrap(module.ThreadCache, "start_thread_soon", _carrying(fn=1))
-
-
-def _greenlet(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    greenlets.watch()
-
-
-def _gevent(module: Any, wrap: Wrap, undos: contextlib.ExitStack) -> None:
-    greenlets.watch()
-    module.Greenlet.add_spawn_callback(greenlets.inherit)
-    undos.callback(module.Greenlet.remove_spawn_callback, greenlets.inherit)
-
-
-# Each is called once its module has been imported. An `AttributeError` means an unknown version.
-LIBRARIES = {
-    "threading": _threading,
-    "concurrent.futures.thread": _futures,
-    "multiprocessing.pool": _multiprocessing,
-    "asyncio.base_events": _asyncio,
-    "uvloop": _uvloop,
-    "anyio._backends._asyncio": _anyio,
-    "trio._core._thread_cache": _trio,
-    "greenlet": _greenlet,
-    "gevent.greenlet": _gevent,
+# By module, what is wrapped once that has been imported.
+METHODS: dict[str, dict[str, Wrapper]] = {
+    "threading": {"Thread.start": _start},
+    "concurrent.futures.thread": {
+        "ThreadPoolExecutor.submit": _submit,
+        "ThreadPoolExecutor.map": _map,
+    },
+    "multiprocessing.pool": {  # callbacks are jobs too: joblib submits each next batch from one
+        "ThreadPool.__init__": bare,
+        "ThreadPool.apply_async": _carrying(func=1, callback=4, error_callback=5),
+        "ThreadPool._map_async": _carrying(func=1, callback=5, error_callback=6),
+        "ThreadPool.imap": _carrying(func=1),
+        "ThreadPool.imap_unordered": _carrying(func=1),
+    },
+    "asyncio.base_events": {"BaseEventLoop.call_soon_threadsafe": _hook_loop},
+    "uvloop": {"Loop.call_soon_threadsafe": _hook_loop},
+    "anyio._backends._asyncio": {
+        "WorkerThread.start": bare,
+        "AsyncIOBackend.run_sync_in_worker_thread": _carrying(func=1),
+    },
+    # AnyIO's other back end uses this pool too.
+    "trio._core._thread_cache": {"ThreadCache.start_thread_soon": _carrying(fn=1)},
 }
+
+
+def methods_of(name: str, module: Any) -> dict[str, Wrapper]:
+    if name.startswith("anyio") and not hasattr(module, "AsyncIOBackend"):  # AnyIO 3
+        return {"WorkerThread.start": bare, "run_sync_in_worker_thread": _carrying(func=0)}
+    return METHODS.get(name, {})
