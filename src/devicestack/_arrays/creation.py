@@ -54,9 +54,8 @@ def _convert(target: Device | None, path: str, data: Any, args: Any, kwargs: Any
         if source is DummyDevice:
             data = import_numpy().asarray(data, args[0] if args else kwargs.get("dtype"))
         elif not is_gpu_array(data):
-            data = run(
-                source, "asarray", (data,), {}
-            )  # CuPy reads another library's array in place
+            # CuPy reads another library's array in place.
+            data = run(source, "asarray", (data,), {})
         data = to_device(data, target)
         kwargs.pop("copy", None)
         path = "asarray" if path == "array" and len(args) < 2 and not kwargs else path

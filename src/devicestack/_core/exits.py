@@ -19,6 +19,7 @@ import sys
 from contextvars import Context
 from opcode import opmap, opname  # not lazily: generators close when nothing can be imported
 
+from .._checks import users_frame
 from .._errors import ScopeWarning
 from . import py311
 from .entry import close_anywhere, leave, owns, release
@@ -133,8 +134,4 @@ def _warn(message: str) -> None:
         return
     import warnings
 
-    core = __file__.removesuffix("exits.py")
-    level = 2
-    while sys._getframe(level - 1).f_code.co_filename.startswith(core):
-        level += 1
-    warnings.warn(message, ScopeWarning, stacklevel=level)
+    warnings.warn(message, ScopeWarning, stacklevel=users_frame()[1])

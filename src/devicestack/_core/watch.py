@@ -147,11 +147,6 @@ def _start(serve: Callable[..., None], *args: object) -> None:
     contextvars.Context().run(thread.start)
 
 
-def _forget_threads() -> None:
-    global _watcher
-    _watcher = _Watcher()
-
-
 _watcher = _Watcher()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=_watcher.__init__)  # type: ignore[misc]

@@ -11,7 +11,9 @@ import pytest
 
 import devicestack
 
+from .. import _backends
 from .._checks import as_integer
+from ..testing._helpers import why_fewer_than
 from ..testing._state import Checkpoint
 
 _MARKERS = (
@@ -73,8 +75,6 @@ def pytest_report_header(config: pytest.Config) -> str | None:
 
 
 def _need_gpus(config: pytest.Config, count: int) -> None:
-    from ..testing._helpers import why_fewer_than
-
     if (reason := why_fewer_than(count)) is not None:
         if config.option.require_gpus:
             pytest.fail(f"--require-gpus: this test {reason}", pytrace=False)
@@ -103,7 +103,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     definitions = metafunc._arg2fixturedefs.get("each_device", ())
     if definitions and definitions[-1].func.__module__ != __name__:
         return  # the project has a fixture of that name
-    from .. import _backends
 
     # With no GPU, one skipped case shows that the GPU went untested.
     gpus = range(max(devicestack.num_gpus(), 1))

@@ -28,6 +28,8 @@ from .. import py311
 
 _watched: dict[FrameType, Callable[[], None]] = {}
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def when_suspended(task: asyncio.Task[Any], action: Callable[[], None]) -> None:
@@ -100,12 +102,3 @@ else:
 
     def _monitor(code: CodeType) -> bool:
         return False
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
