@@ -120,10 +120,6 @@ def to_gpu(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> Any:
     device : DeviceLike, optional
         By default `"cuda"`: the nearest GPU.
 
-    Returns
-    -------
-    tree
-
     Raises
     ------
     InvalidDeviceError

@@ -37,12 +37,7 @@ def num_gpus() -> int:
 
 
 def is_available() -> bool:
-    """Whether a GPU is usable. `check_cuda_available` gives the reason when none is.
-
-    Returns
-    -------
-    bool
-    """
+    """Whether a GPU is usable. `check_cuda_available` gives the reason when none is."""
     return _backends.active.count() > 0
 
 
@@ -64,10 +59,6 @@ def try_gpu(i: SupportsIndex = 0) -> Device:
     ----------
     i : int
 
-    Returns
-    -------
-    Device
-
     Raises
     ------
     TypeError, InvalidDeviceError
@@ -78,22 +69,12 @@ def try_gpu(i: SupportsIndex = 0) -> Device:
 
 
 def try_all_gpus() -> list[Device]:
-    """Every usable GPU, else the CPU alone. It warns as `try_gpu` does.
-
-    Returns
-    -------
-    list of Device
-        It is never empty.
-    """
+    """Every usable GPU, else the CPU alone. It warns as `try_gpu` does."""
     return [from_id(i) for i in range(_backends.count_or_warn())] or [DummyDevice]
 
 
 def current_gpu() -> Device:
     """The GPU that CUDA really has in this thread, whatever the scopes say. It starts CUDA.
-
-    Returns
-    -------
-    Device
 
     Raises
     ------

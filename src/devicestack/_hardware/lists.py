@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,9 +11,13 @@ from .._checks import as_integer, check_integer
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice, from_id
 from .._errors import InvalidDeviceError, quote, type_name
-from .._names import lists
+from .._names.spelling import MAX_LENGTH
 from .._typing import DevicesLike
 from .gpus import try_all_gpus
+
+_VALID_FORMS = "'0,1', '0-3', 'cuda:0 cuda:1', '[0, 1]', 'all' and 'cpu'"
+_RANGE = re.compile(r"(?:(?:cuda|gpu):)?([0-9]{1,9})-(?:(?:cuda|gpu):)?([0-9]{1,9})", re.IGNORECASE)
+_MAX_RANGE = 4096
 
 
 def resolve_devices(
@@ -81,7 +86,7 @@ def _each(devices: Any) -> Iterator[Device]:
     # An item may be a list in its turn: argparse's nargs="+" makes ["0,1"] of `--devices 0,1`.
     for item in [devices] if isinstance(devices, str) else devices:
         is_text = isinstance(item, str) and (item is devices or item.strip())
-        for spec in lists.split(item) if is_text else [item]:
+        for spec in _split(item) if is_text else [item]:
             for device in _named_by(spec, item):
                 yield existing(device)
     if device is None:
@@ -89,11 +94,41 @@ def _each(devices: Any) -> Iterator[Device]:
 
 
 def _named_by(spec: Any, item: object) -> list[Device]:
-    if spec is lists.ALL:
+    if isinstance(spec, str) and spec.lower() == "all":
         return [from_id(i) for i in range(_backends.count_or_explain())] or [DummyDevice]
     try:
         return [as_device(spec)]
     except InvalidDeviceError as error:
         raise InvalidDeviceError(
-            f"In devices={quote(item)}, {error} Lists look like {lists.VALID_FORMS}."
+            f"In devices={quote(item)}, {error} Lists look like {_VALID_FORMS}."
         ) from None
+
+
+def _split(text: str) -> list[str]:
+    """The spellings in a list as people type it, in a flag or a configuration file."""
+    if len(text) > MAX_LENGTH:
+        raise _refusal(text, f"It is over {MAX_LENGTH:,} characters long.")
+    body = text.strip().strip("'\"")
+    if body[:1] + body[-1:] in ("[]", "()", "{}"):
+        body = body[1:-1]
+    body = re.sub(r"\s*:\s*", ":", body.replace("\N{EN DASH}", "-"))
+    body = re.sub(r"(?<=[0-9])\s*-\s+|(?<=[0-9])-", "-", body)  # "0 -1" is GPU 0 and the CPU
+    if re.search(r"^\s*[,;]|[,;]\s*[,;]", body):
+        raise _refusal(text, "It has an empty entry.")
+    if apart := re.search(r"\b(cuda|gpu)\s+([0-9]+)", body, re.IGNORECASE):
+        raise _refusal(text, f"For one GPU, write '{apart[1]}:{apart[2]}'.")
+    found: list[str] = []
+    for word in re.findall(r"[^\s,;'\"]+", body):
+        if (ends := _RANGE.fullmatch(word)) is None:
+            found.append(word)
+        elif 0 <= int(ends[2]) - int(ends[1]) < _MAX_RANGE:
+            found += map(str, range(int(ends[1]), int(ends[2]) + 1))
+        else:
+            raise _refusal(text, f"The range {word} must rise, by less than {_MAX_RANGE:,}.")
+    return found
+
+
+def _refusal(text: str, reason: str) -> InvalidDeviceError:
+    return InvalidDeviceError(
+        f"{quote(text)} is not a list of devices. {reason} Valid forms include {_VALID_FORMS}."
+    )
