@@ -39,6 +39,23 @@ def check_callable(name: str, value: object) -> None:
         raise TypeError(f"{name} must be callable, not {type_name(value)} {quote(value)}")
 
 
+def check_timeout(timeout: Any) -> float | None:
+    """Seconds, or None for a wait with no end."""
+    from _thread import TIMEOUT_MAX
+    from numbers import Real
+
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(
+            f"timeout must be a number of seconds or None, not {type_name(timeout)}"
+            f" {quote(timeout)}"
+        )
+    if not (seconds := float(timeout)) >= 0:
+        raise ValueError(f"timeout must be 0 or more, or None to wait for ever, not {timeout}")
+    return None if seconds > TIMEOUT_MAX else seconds
+
+
 def users_frame() -> tuple[FrameType | None, int]:
     """The nearest caller outside this library and Python's own, and its `stacklevel`."""
     frame: FrameType | None = sys._getframe(1)

@@ -14,6 +14,7 @@ from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
 from .._data.holders import stray
 from .._data.location import is_numpy_scalar, is_sparse, locate, order_of
+from .._data.tree import note_leaf
 from .kind import Kind, native
 
 
@@ -135,6 +136,7 @@ def kind_of(value: object) -> Kind | None:
         return _known.setdefault(cls, MASKED if hasattr(value, "_mask") else HOST)
     for kind in loaded_kinds():
         if kind.claims(value):
+            note_leaf(value)
             return _known.setdefault(cls, kind)
     if is_sparse(value):
         return SPARSE

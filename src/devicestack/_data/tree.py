@@ -82,6 +82,12 @@ def kind_of(node: object) -> str | None:
     return _FOREIGN if nodes.is_node(node) else None
 
 
+def note_leaf(array: object) -> None:
+    """Spare its class the search that `kind_of` makes, unless that class is a container too."""
+    if kind_of(array) is None:
+        _KINDS[type(array)] = None
+
+
 def is_foreign(node: object) -> bool:
     """Whether it is a pydantic model, or a container that only JAX knows how to open."""
     return kind_of(node) == _FOREIGN

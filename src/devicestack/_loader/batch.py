@@ -21,6 +21,8 @@ from .sources import Rows, open_rows
 from .state import Progress
 from .turns import Turns
 
+Step = Callable[[Any], Any]
+
 
 class StoppedError(BaseException):
     """The pass ended while this batch was being loaded."""
@@ -73,15 +75,15 @@ def read(work: Work, job: Job) -> bool:
 
 def load(work: Work, job: Job) -> None:
     """Give the job its shares."""
-    first_done = work.turns.first_done
-    if job.number != work.first and not first_done.is_set():
-        first_done.wait()
-    cursor = work.plan.cursor(work.epoch, sample.LOAD)
+    plan, turns = work.plan, work.turns
+    if turns.unseen and job.number != work.first:
+        turns.first_done.wait()
+    cursor = sample.Cursor(plan.order.seed, work.epoch, sample.LOAD, plan.isolate_random)
     try:
         job.shares = isolation.call_at(cursor, _make, work, job, cursor)
     finally:
         if job.number == work.first:
-            first_done.set()
+            turns.first_done.set()
         # Dropping the items frees their memory for the reader's stream, not for this one.
         if work.reader is not None:
             for gpu in work.reader.gpus.copy():
@@ -94,23 +96,27 @@ def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
     pinned = PinnedArrays() if plan.gpus else None
     allocate = pinned.allocate if pinned else pageable
 
-    samples, items = job.samples, None
-    whole = _read_collated(work, rows, samples, allocate)
-    if whole is None:
+    # Read and transform. An array or a table can give its rows collated already.
+    samples, batch = job.samples, None
+    if plan.only_collates and rows is not None and rows.batch is not None:
+        batch = _in_bulk(work, functools.partial(rows.batch, allocate=allocate), samples)
+    if batch is None:
         samples, items = _read_and_transform(work, job, rows, cursor)
     loaded = perf_counter()
     job.reading += loaded - began - job.transforming
     if not len(samples):
         return []
 
-    cursor.purpose = sample.COLLATE
+    # Collate, split and pin.
+    shares = []
     try:
-        if whole is None:
-            cursor.sample = samples[0]
+        if batch is None:
+            cursor.purpose, cursor.sample = sample.COLLATE, samples[0]
             parts = _collate_and_split(work, samples, items, allocate)
         else:
-            parts = split.cut(whole, len(samples), len(plan.devices))
-        shares = [pin(plan, plan.devices[at], part, pinned) for at, part in enumerate(parts)]
+            parts = split.cut(batch, len(samples), len(plan.devices))
+        for at, part in enumerate(parts):
+            shares.append(pin(plan, plan.devices[at], part, pinned))
     except Exception as error:
         add_note(error, "collating", samples, work.epoch)
         raise
@@ -118,21 +124,9 @@ def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
     return shares
 
 
-def _read_collated(work: Work, rows: Rows | None, samples: Any, allocate: Allocate) -> Any:
-    """The batch in one read, where the source allows that and nothing else must run. Else None."""
-    plan = work.plan
-    if rows is None or rows.batch is None or not plan.batched:
-        return None
-    if plan.transform is not None or plan.collate is not None:
-        return None
-    return _in_bulk(work, functools.partial(rows.batch, allocate=allocate), samples)
-
-
 def _read_items(work: Work, rows: Rows, samples: Any) -> Any:
-    """The items in one read, where the source allows that. Else None."""
+    """The items in one read, or None if they must be read one by one after all."""
     plan = work.plan
-    if rows.samples is None or not plan.batched:
-        return None
     items = _in_bulk(work, rows.samples, samples)
     # PyTorch lets `__getitems__` return anything that a custom collate understands.
     if items is None or (plan.collate is not None and plan.transform is None and not plan.splits):
@@ -140,7 +134,7 @@ def _read_items(work: Work, rows: Rows, samples: Any) -> Any:
     return _as_list(items, len(samples))
 
 
-def _in_bulk(work: Work, read: Callable[[Any], Any], samples: Any) -> Any:
+def _in_bulk(work: Work, read: Step, samples: Any) -> Any:
     """None if it fails and bad samples are skipped, because then they must be told apart."""
     try:
         return work.turns.guard("source", read)(samples)
@@ -154,31 +148,26 @@ def _in_bulk(work: Work, read: Callable[[Any], Any], samples: Any) -> Any:
 def _read_and_transform(
     work: Work, job: Job, rows: Rows | None, cursor: sample.Cursor
 ) -> tuple[Sequence[Any], Any]:
-    """The samples that were loaded, and their items.
-
-    Each is transformed as soon as it is read, so that the two share its random generators.
-    """
-    plan, turns, stopped = work.plan, work.turns, work.stopped
+    """The samples that were loaded, and their items."""
+    plan, stopped = work.plan, work.stopped
     samples = job.samples.tolist() if hasattr(job.samples, "tolist") else job.samples
-    cursor.sample = samples[0]
-    ready = job.items if rows is None else _read_items(work, rows, samples)
+    ready = job.items
+    if rows is not None and rows.samples is not None and plan.batched:
+        cursor.sample = samples[0]
+        ready = _read_items(work, rows, samples)
     if ready is not None and plan.transform is None and (rows or plan.on_error is None):
         return samples, ready
 
-    read = turns.guard("source", rows.sample) if rows and ready is None else _replay(ready)
-    transform = turns.guard("transform", plan.transform)
+    load = work.turns.guard("source", rows.sample) if rows and ready is None else _replay(ready)
+    if plan.transform is not None:
+        load = _transformed(load, work.turns.guard("transform", plan.transform), job)
     items = []
     for index in samples:
         if stopped:
             raise StoppedError
         cursor.sample = index
         try:
-            item = read(index)
-            if transform is not None:
-                began = perf_counter()
-                item = transform(item)
-                job.transforming += perf_counter() - began
-            items.append(item)
+            items.append(load(index))
         except BaseException as error:
             add_note(error, "loading", [index], work.epoch)
             if not plan.skips(error):
@@ -190,7 +179,20 @@ def _read_and_transform(
     return samples, items
 
 
-def _replay(items: Any) -> Callable[[Any], Any]:
+def _transformed(read: Step, transform: Step, job: Job) -> Step:
+    """Each item is transformed as soon as it is read, so the two share its random generators."""
+
+    def load(index: Any) -> Any:
+        item = read(index)
+        began = perf_counter()
+        item = transform(item)
+        job.transforming += perf_counter() - began
+        return item
+
+    return load
+
+
+def _replay(items: Any) -> Step:
     """Reads items that have been read already, in their order."""
     remaining = iter(items)
 

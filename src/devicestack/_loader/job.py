@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from .pinning import Share
@@ -14,23 +15,27 @@ from .state import Bookmark
 _SLICE = 0.1
 
 
+@dataclass(slots=True, eq=False)
 class Job:
     """It ends with `shares`, an `error`, or neither: the end."""
 
+    number: int
+    samples: Any = None
+    checksum: int | None = None  # of a sampler's indices so far
     items: Any = None  # an iterable's, once they are read
     bookmark: Bookmark | None = None
     shares: list[Share] | None = None  # empty if every sample was skipped
     failures: tuple[tuple[int, Any, Any], ...] = ()  # the row, the sample and its error
     error: BaseException | None = None
-    finished = False
-    reading = transforming = collating = cpu = 0.0
+    finished: bool = False
+    reading: float = 0.0
+    transforming: float = 0.0
+    collating: float = 0.0
+    cpu: float = 0.0
+    _waiters: list[Callable[[], None]] = field(default_factory=list)
+    signal: threading.Lock = field(default_factory=threading.Lock)  # cheaper than an Event
 
-    def __init__(self, number: int, samples: Any = None, checksum: int | None = None) -> None:
-        self.number = number
-        self.samples = samples
-        self.checksum = checksum
-        self._waiters: list[Callable[[], None]] = []
-        self.signal = threading.Lock()  # a bare lock is cheaper than an Event
+    def __post_init__(self) -> None:
         self.signal.acquire()
 
     def finish(self, error: BaseException | None = None) -> None:

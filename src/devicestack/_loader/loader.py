@@ -214,7 +214,7 @@ class DeviceLoader(Generic[Batch]):
             isolate_random=check_flag("isolate_random", isolate_random),
             workers=check_integer("workers", workers, 0),
             prefetch=check_integer("prefetch", prefetch, 1),
-            timeout=plan.check_timeout(timeout),
+            timeout=plan.check_wait(timeout),
             devices=targets,
             splits=devices is not None,
             context=contextvars.copy_context(),

@@ -27,7 +27,7 @@ from .stats import Stats
 from .workers import Inline, Threaded
 
 _COPIES_AHEAD = 2
-_CHECK_EVERY = 0.001  # seconds, so that quick batches do not each pay for `Turns.check`
+_QUICK, _MOMENT = 0.0005, 0.001  # seconds
 _END, _AGAIN = object(), object()
 
 
@@ -75,9 +75,7 @@ class Pass:
             while batch is _AGAIN:
                 job = self._head()
                 if job is not None and not job.finished:
-                    began = perf_counter()
-                    job.block(self._plan.timeout)
-                    self._stats.waiting += perf_counter() - began
+                    self._wait(job)
                 batch = self._take(job)
         except BaseException:
             self.close()
@@ -187,6 +185,16 @@ class Pass:
             workers.check_alive()
         return job
 
+    def _wait(self, job: Job) -> None:
+        stats, began = self._stats, perf_counter()
+        # To wake this thread and hand it the GIL costs as much as a quick batch does. So where
+        # batches are quick, it sleeps until the whole window is loaded, or a millisecond is up.
+        if stats.loading < _QUICK * stats.batches:
+            with contextlib.suppress(IndexError):  # another consumer has emptied it
+                self._window[-1].block(_MOMENT)
+        job.block(self._plan.timeout)
+        stats.waiting += perf_counter() - began
+
     def _take(self, job: Job | None) -> Any:
         """The job's batch. `_AGAIN` if another consumer has it, or all its samples were skipped."""
         with self._lock:
@@ -241,7 +249,7 @@ class Pass:
 
     def _check_and_warn(self, work: Work) -> None:
         """On the consumer's thread, where the program's filters and handlers are."""
-        self._next_check = perf_counter() + _CHECK_EVERY
+        self._next_check = perf_counter() + _MOMENT  # quick batches do not each pay for this
         work.turns.check()
         messages = work.turns.warnings
         before, self._random_states = self._random_states, {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import importlib.util
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _backends
@@ -18,6 +18,7 @@ from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._data.holders import is_holder
+from .._data.location import host_types
 from . import split, tables
 from .collate import Leaves, has_numbers, pageable
 from .plan import Plan
@@ -32,10 +33,15 @@ class Share:
     device: Device
     leaves: list[Any]
     shape: trees.Shape
-    to_copy: list[int] = field(default_factory=list)  # the leaves that have yet to reach the GPU
+    to_copy: tuple[int, ...] = ()  # the leaves that have yet to reach the GPU
     # Those that a library must then adopt, and the dtype's name if NumPy lacks it.
-    to_adopt: list[tuple[int, Kind, str | None]] = field(default_factory=list)
+    to_adopt: tuple[tuple[int, Kind, str | None], ...] = ()
     ready: Any = None  # a mark after the GPU work that made some of them
+
+    def queue(self, at: int, library: Kind | None, dtype: str | None) -> None:
+        self.to_copy += (at,)
+        if library is not None:
+            self.to_adopt += ((at, library, dtype),)
 
     def path(self, at: int) -> str:
         return trees.path_of(self.shape, at, "batch")
@@ -68,21 +74,26 @@ def _owner(array: Any) -> Any:
 
 
 def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) -> Share:
-    """`pinned` is None for a loader that has no GPU."""
-    share = Share(device, list(batch[0]), batch[1])
-    as_given = device is DummyDevice and plan.library is None  # the host takes any array as it is
-    kinds = {at: kind_of(leaf) for at, leaf in enumerate(share.leaves) if not split.is_plain(leaf)}
-    for at, kind in kinds.items():
-        if kind in (None, FOREIGN) and _must_open(share.leaves[at], as_given):
-            opened = [x if as_given else _table_as_arrays(x) for x in share.leaves]
-            return pin(plan, device, split.flatten(trees.rebuild(share.shape, opened)), pinned)
-    for at, kind in kinds.items():
-        if as_given and kind is HOST:
+    """The share takes over the batch's list of leaves. `pinned` is None if no device is a GPU."""
+    leaves, shape = batch
+    as_given = device is DummyDevice and plan.library is None  # the host takes NumPy's as they are
+    unready = []
+    for at, leaf in enumerate(leaves):
+        if (as_given and type(leaf) in host_types) or split.is_plain(leaf):
             continue
-        if kind is None or moves_itself(share.leaves[at]):
-            share.leaves[at] = _moved(share, at)
+        kind = kind_of(leaf)
+        if kind in (None, FOREIGN) and _must_open(leaf, as_given):
+            opened = [x if as_given else _table_as_arrays(x) for x in leaves]
+            return pin(plan, device, split.flatten(trees.rebuild(shape, opened)), pinned)
+        unready.append((at, leaf, kind))
+    share = Share(device, leaves, shape)
+    for at, leaf, kind in unready:
+        if kind is None or moves_itself(leaf):
+            leaves[at] = _moved(share, at)
+        elif kind is GPU and device is not DummyDevice:
+            leaves[at] = _packed(plan, share, at)
         else:
-            share.leaves[at] = _pin_array(plan, share, at, kind, pinned)
+            leaves[at] = _through_host(plan, share, at, kind, pinned)
     return share
 
 
@@ -94,16 +105,20 @@ def _table_as_arrays(leaf: Any) -> Any:
     return tables.as_arrays(leaf) if tables.is_table(leaf) else leaf
 
 
-def _pin_array(plan: Plan, share: Share, at: int, kind: Kind, pinned: PinnedArrays | None) -> Any:
-    """Dense arrays go by way of NumPy or CuPy, and the library in `arrays=` then adopts them."""
+def _packed(plan: Plan, share: Share, at: int) -> Any:
+    """A CuPy array is copied again, because it must be allocated on the consumer's stream."""
+    leaf, device = share.leaves[at], share.device
+    if GPU.locate(leaf) != device:
+        leaf = move(leaf, device)
+    with on_gpu(device.id) as memory:
+        leaf, share.ready = memory.pack(leaf), memory.mark()
+    share.queue(at, plan.library, None)
+    return leaf
+
+
+def _through_host(plan: Plan, share: Share, at: int, kind: Kind, pinned: Any) -> Any:
+    """A dense array goes by way of NumPy, and the library in `arrays=` then adopts it."""
     leaf, device, library = share.leaves[at], share.device, plan.library
-    if kind is GPU and device is not DummyDevice:
-        leaf = leaf if kind.locate(leaf) == device else move(leaf, device)
-        with on_gpu(device.id) as memory:
-            leaf, share.ready = memory.pack(leaf), memory.mark()
-        share.to_copy.append(at)
-        share.to_adopt += [(at, library, None)] if library else []
-        return leaf
     if kind.locate(leaf) is not DummyDevice:
         if kind is not GPU and (kind.library is None or library in (None, kind)):
             return _moved(share, at)
@@ -114,29 +129,32 @@ def _pin_array(plan: Plan, share: Share, at: int, kind: Kind, pinned: PinnedArra
     if not hasattr(leaf, "__array__") or "sparse" in str(getattr(leaf, "layout", "")):
         return _moved(share, at)
 
-    array, name = (leaf, None) if kind is MASKED else kind.host_view(leaf)
+    array, dtype = (leaf, None) if kind is MASKED else kind.host_view(leaf)
     if not has_numbers(array.dtype):
         return leaf if kind in (HOST, MASKED) else array
-    if name is not None and library is None:
-        # NumPy itself has no bfloat16, so such a tensor stays a tensor wherever it can.
-        has_ml_dtypes = importlib.util.find_spec("ml_dtypes") is not None
-        if kind.library == "PyTorch" and not (has_ml_dtypes and kind.lacks(device)):
-            library = kind
-        else:
-            array, name = array.view(getattr(importlib.import_module("ml_dtypes"), name)), None
+    if dtype is not None and library is None:
+        array, dtype, library = _beyond_numpy(array, dtype, kind, device)
     if library is not None and kind is MASKED:
         raise TypeError(
             f"{share.path(at)} has missing values, and {library.library} has no mask."
             " Fill those in, as array.filled() does."
         )
-    if device is DummyDevice or pinned is None:
-        return array if library is None else library.adopt(array, name)
+    if device is DummyDevice:
+        return array if library is None else library.adopt(array, dtype)
+
     must_move(array, device, functools.partial(share.path, at))  # raises for what a GPU cannot hold
-    share.to_copy.append(at)
+    share.queue(at, library, dtype)
     if library is not None:
-        share.to_adopt.append((at, library, name))
         array = library.conform(array)
     return array if plan.source.fresh and _is_pinned(leaf, array) else pinned.pin(array)
+
+
+def _beyond_numpy(bits: Any, dtype: str, kind: Kind, device: Device) -> tuple[Any, Any, Any]:
+    """NumPy itself has no bfloat16, so such a tensor stays a tensor wherever it can."""
+    has_ml_dtypes = importlib.util.find_spec("ml_dtypes") is not None
+    if kind.library == "PyTorch" and not (has_ml_dtypes and kind.lacks(device)):
+        return bits, dtype, kind
+    return bits.view(getattr(importlib.import_module("ml_dtypes"), dtype)), None, None
 
 
 def _moved(share: Share, at: int) -> Any:

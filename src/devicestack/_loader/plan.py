@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextvars
 import functools
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 from .._arrays.kind import Kind
 from .._arrays.kinds import of_library
-from .._checks import as_integer, check_callable, check_integer
+from .._checks import as_integer, check_callable, check_integer, check_timeout
 from .._core.choice import as_device, existing
 from .._core.device import Device
 from .._errors import quote, type_name
@@ -53,6 +51,11 @@ class Plan:
     @functools.cached_property
     def gpus(self) -> list[Device]:
         return [device for device in self.devices if device.id >= 0]
+
+    @functools.cached_property
+    def only_collates(self) -> bool:
+        """Whether no function of the user's stands between the source's rows and their batch."""
+        return self.batched and self.transform is None and self.collate is None
 
     @functools.cached_property
     def bookmarks(self) -> bool:
@@ -152,14 +155,10 @@ def check_combination(**given: object) -> None:
         raise ValueError("shuffle with shard needs a seed, the same one on every rank.")
 
 
-def check_timeout(timeout: object) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {quote(timeout)}")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout must be above 0, or None to wait for ever, not {timeout}")
-    return None if timeout == math.inf else float(timeout)
+def check_wait(timeout: object) -> float | None:
+    if (seconds := check_timeout(timeout)) == 0:  # which is "for ever" to `DataLoader`
+        raise ValueError("timeout must be above 0, or None to wait for ever, not 0")
+    return seconds
 
 
 def check_shard(shard: object) -> tuple[int, int]:

@@ -34,7 +34,7 @@ class Turns:
         self._own = threading.RLock()
         self.shared = threading.RLock()
         self.serial: set[str] = set()  # the roles that are called by one thread at a time
-        self._unseen: set[str] = set()  # the roles that may yet open a handle in their first call
+        self.unseen: set[str] = set()  # the roles that may yet open a handle in their first call
         self._tried: set[str] = set()  # those of them that have had one call already
         self._found: dict[str, dict[str, Any]] = {}
         self.watches: dict[str, Watch] = {}
@@ -42,13 +42,13 @@ class Turns:
         self.tied = False  # whether a handle works on the consumer's thread alone
         self.first_done = threading.Event()  # no other sample is begun before the first is loaded
         if plan.workers and plan.thread_safe is None:
-            self._unseen.update(role for role in self._holders if not self._look(role))
+            self.unseen.update(role for role in self._holders if not self._look(role))
             self.serial |= plan.unsafe
-            for role in self._unseen - plan.unsafe if plan.workers > 1 else ():
+            for role in self.unseen - plan.unsafe if plan.workers > 1 else ():
                 self.watches[role] = Watch(self._holders[role], role)
         elif plan.workers and not plan.thread_safe:
             self._serialise(set(self._holders), list(self._holders.values()))
-        if not self._unseen:
+        if not self.unseen:
             self.first_done.set()
 
     def needs_consumer(self) -> bool:
@@ -56,14 +56,14 @@ class Turns:
 
         A source that opens an SQLite connection at its first sample will need it in the next pass.
         """
-        if self.tied or not self._indexable or "source" not in self._unseen:
+        if self.tied or not self._indexable or "source" not in self.unseen:
             return self.tied
         reached = handles.reachable(self._holders["source"], "")
         return any(handles.library_of(each) == "sqlite3" for _, each in reached)
 
     def guard(self, role: str, function: Any) -> Any:
         """`function`, or where that is needed a version of it that waits for its turn."""
-        if role in self._unseen or role in self.serial:
+        if role in self.unseen or role in self.serial:
             return functools.partial(self._call, role, function)
         return function
 
@@ -73,10 +73,10 @@ class Turns:
             return call()
 
     def _call(self, role: str, function: Callable[[Any], Any], argument: Any) -> Any:
-        if role not in self._unseen and role not in self.serial:
+        if role not in self.unseen and role not in self.serial:
             return function(argument)
         with self._own, self.shared:
-            if role in self._unseen:
+            if role in self.unseen:
                 result = self._first_call(role, function, argument)
             else:
                 result = function(argument)
@@ -84,7 +84,7 @@ class Turns:
                 # A member of an archive, or an image not yet decoded, goes on using the handle.
                 self._found["item"] = handles.find(result, "item")
                 self.serial.update(self._holders if self._found["item"] else ())
-            if self._unseen <= {"collate"}:
+            if self.unseen <= {"collate"}:
                 self.first_done.set()
             return result
 
@@ -111,13 +111,13 @@ class Turns:
             elif any(map(_is_in_memory, objects)) and role not in self._tried:
                 self._tried.add(role)
                 return result
-        self._unseen.discard(role)
+        self.unseen.discard(role)
         return result
 
     def check(self) -> None:
         """Between batches, see what has been stored since the first call."""
         for role, watch in self.watches.copy().items():
-            if role not in self._unseen:
+            if role not in self.unseen:
                 late = "" if role in self.serial else " Some batches of this pass may be wrong."
                 self._check(role, watch, late)
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import numbers
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .._checks import check_integer
+from .._checks import check_integer, check_timeout
 from .._core import loops
 from .._core.device import Device
 from .._core.scope import Scope, device
 from .._core.stack import frames, variable
 from .._core.watch import Work, queued_work
-from .._errors import quote, type_name
 from .._hardware.lists import resolve_devices
 from .._typing import DevicesLike
 from .._waiting import until
@@ -84,7 +82,7 @@ class DevicePool:
             At entry, where waiting could deadlock: inside a lease of this pool, or in a plain
             `with` that would stop an event loop.
         """
-        return Lease(self, _check_timeout(timeout))
+        return Lease(self, check_timeout(timeout))
 
     def __repr__(self) -> str:
         places = self._places
@@ -185,17 +183,3 @@ class Lease:
 def _is_interruption(error: BaseException | None) -> bool:
     """A cancellation, a Ctrl-C or a generator's close, none of which may be kept waiting."""
     return error is not None and not isinstance(error, Exception)
-
-
-def _check_timeout(timeout: Any) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(
-            f"timeout must be a number of seconds or None, not {type_name(timeout)}"
-            f" {quote(timeout)}"
-        )
-    seconds = float(timeout)
-    if not seconds >= 0:
-        raise ValueError(f"timeout must be 0 or more, or None to wait for ever, not {timeout}")
-    return None if seconds > threading.TIMEOUT_MAX else seconds
