@@ -43,8 +43,8 @@ class Server:
             x = torch.from_dlpack(prepare(rows))
             with torch.no_grad():
                 scores = self.replicas[device](x)
-            await device.wait()  # other requests run while the GPU works
-            return ds.to_cpu(scores), str(scores.device)
+        # The lease has waited for the GPU, while other requests ran.
+        return ds.to_cpu(scores), str(scores.device)
 
 
 async def serve(requests):

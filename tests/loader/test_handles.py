@@ -170,6 +170,19 @@ def test_plain_data_is_no_handle(path):
     )
 
 
+def test_attribute_is_not_taken_for_a_global_of_its_name(path, monkeypatch):
+    with path.open() as log:
+        monkeypatch.setitem(globals(), "SHARED", log)
+        assert runs_side_by_side(read_one=lambda self: self.SHARED)
+
+
+def test_closed_connection_is_no_handle():
+    connection = sqlite3.connect(":memory:")
+    cursor = connection.cursor()
+    connection.close()
+    assert runs_side_by_side(connection=connection, cursor=cursor)
+
+
 def test_libraries_data_is_no_handle(tmp_path):
     torch, image, h5py = need("torch"), need("PIL.Image"), need("h5py")
     columns = {"a": [1], "b": ["b"]}
@@ -229,11 +242,14 @@ class Encoder:
     """It changes the tokenizer's settings for each call, as Transformers does."""
 
     def __init__(self):
-        self.library, text = need("tokenizers"), "a b c d e f g h"
-        words = {word: number for number, word in enumerate(["?", *text.split()])}
-        self.tokenizer = self.library.Tokenizer(self.library.models.WordLevel(words, "?"))
-        self.tokenizer.pre_tokenizer = self.library.pre_tokenizers.Whitespace()
-        self.text, self.overlaps = text, Overlaps()
+        self.library = library = need("tokenizers")
+        self.text, self.overlaps = "a b c d e f g h", Overlaps()
+        trains = hasattr(library, "trainers")  # version 1 cannot, and is given its words
+        words = {word: n for n, word in enumerate(["?", *([] if trains else self.text.split())])}
+        self.tokenizer = library.Tokenizer(library.models.WordLevel(words, "?"))
+        self.tokenizer.pre_tokenizer = library.pre_tokenizers.Whitespace()
+        if trains:
+            self.tokenizer.train_from_iterator([self.text], library.trainers.WordLevelTrainer())
 
     def count(self, max_length):
         if hasattr(self.tokenizer, "enable_truncation"):  # before version 1
@@ -300,6 +316,20 @@ def test_missing_values_of_a_netcdf_variable_stay_missing(tmp_path):
         file.createVariable("x", "i4", ("n",))[0] = 5
         (batch,) = DeviceLoader(file["x"], batch_size=2, thread_safe=False)
     assert batch.tolist() == [5, None]
+
+
+def test_netcdf_samples_with_no_missing_value_become_tensors(tmp_path):
+    need("torch")
+    with warnings.catch_warnings(action="ignore"):
+        netcdf = need("netCDF4")
+    with netcdf.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 3)
+        file.createVariable("x", "i4", ("n", "n"))[:2] = 5
+        source = Dataset(lambda self, index: file["x"][index])
+        options = {"batch_size": 2, "arrays": "torch", "workers": 0}
+        assert next(iter(DeviceLoader(source, **options))).tolist() == [[5] * 3] * 2
+        with pytest.raises(TypeError, match="missing values"):
+            list(DeviceLoader(source, sampler=[1, 2], **options))
 
 
 @pytest.fixture
@@ -379,6 +409,31 @@ def test_per_worker_as_the_source(workers):
     assert [set(loader), set(loader)] == [{0}, {1}]
     source.set_epoch(7)
     assert set(loader) == {7}
+
+
+def test_attribute_that_is_assigned_to_a_stand_in_reaches_the_workers(database):
+    rows = ds.per_worker(lambda: sqlite3.connect(database))
+    rows.row_factory = sqlite3.Row
+    source = Dataset(
+        lambda self, n: self.rows.execute("select n from t").fetchone()["n"], rows=rows
+    )
+    assert set(DeviceLoader(source)) == {0}
+    rows.close()
+
+
+def test_set_up_that_only_this_threads_object_got_is_warned_of():
+    class Resized(Dataset):
+        def describe(self):
+            return "a dataset"
+
+        def resize(self, size):
+            self.size = size
+
+    source = ds.per_worker(Resized)
+    assert (source.describe(), len(list(DeviceLoader(source)))) == ("a dataset", COUNT)
+    source.resize(224)
+    with pytest.warns(LoaderWarning, match=r"source\.resize\(\) changed only.*per_worker"):
+        list(DeviceLoader(source))
 
 
 def test_per_worker_passes_everything_on_and_pickles():

@@ -133,3 +133,17 @@ def test_draw_that_cannot_be_isolated_warns():
     loader = DeviceLoader([0], transform=lambda _: held.rand(), seed=0, isolate_random=True)
     with pytest.warns(LoaderWarning, match="cannot reach.*sample_rng"):
         list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_sample_that_a_sampler_repeats_is_augmented_anew(workers):
+    def make(indices):
+        options = {"seed": 0, "isolate_random": True, "batch_size": 2, "workers": workers}
+        return DeviceLoader(range(2), sampler=indices, transform=lambda _: rand(), **options)
+
+    draws = numpy.concatenate(list(make([0, 0, 1, 0, 1, 0]))).tolist()
+    assert len(set(draws)) == 6
+    assert next(iter(make([1, 0]))).tolist() == [draws[2], draws[0]]
+    resumed = make([0, 0, 1, 0, 1, 0])
+    resumed.set_epoch(0, start=2)
+    assert next(iter(resumed)).tolist() == draws[4:]

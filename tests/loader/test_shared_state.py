@@ -69,6 +69,50 @@ def test_scratch_attribute(role):
         assert values(loader) == values(loader) == list(range(COUNT))
 
 
+@pytest.mark.parametrize("form", [str, float, numpy.array])
+@pytest.mark.parametrize("where", ["attribute", "dictionary"])
+def test_scratch_of_any_form_is_caught_before_a_sample_is_wrong(where, form):
+    def read(self, index):
+        store = vars(self) if where == "attribute" else self.out
+        store["value"] = form(index)
+        let_others_run()
+        return int(store["value"])
+
+    loader = DeviceLoader(Dataset(read, out={}), batch_size=4, workers=4)
+    with pytest.warns(LoaderWarning, match=r"value('\])? was replaced") as caught:
+        assert values(loader) == values(loader) == list(range(COUNT))
+    assert ["may be wrong" in str(each.message) for each in caught] == [False]
+
+
+def test_latest_shard_in_a_dictionary():
+    def read(self, index):
+        number, row = divmod(index, 12)
+        if self.cache.get("number") != number:
+            self.cache["number"] = number
+            let_others_run()
+            self.cache["shard"] = numpy.arange(12) + 12 * number
+        return self.cache["shard"][row]
+
+    with pytest.warns(LoaderWarning, match=r"source\.cache\['shard'\] was replaced"):
+        assert values(DeviceLoader(Dataset(read, cache={}), batch_size=4)) == list(range(COUNT))
+
+
+def test_program_may_change_a_setting_during_a_pass():
+    source = Dataset(lambda self, index: index, strength=0.0, mode="a")
+    with warnings.catch_warnings(action="error"):
+        for index in DeviceLoader(source):
+            source.strength, source.mode = index / 2, str(index)
+    assert index == COUNT - 1
+
+
+def test_workers_inherit_no_grad():
+    torch = need("torch")
+    loader = DeviceLoader(Dataset(lambda self, index: torch.is_grad_enabled()))
+    with torch.no_grad():
+        assert set(loader) == {False}
+    assert set(loader) == {True}
+
+
 def test_file_that_is_opened_at_a_later_sample(tmp_path):
     def read(self, index):
         if index == 50:
@@ -86,7 +130,7 @@ def test_counters_caches_and_data_that_is_loaded_once_stay_parallel():
 
     def read(self, index):
         self.calls += index > 0
-        self.cache[index] = numpy.array(index)
+        self.cache[index] = self.cache[str(index)] = numpy.array(index)
         if self.data is None:
             self.data, self.loaded = numpy.arange(COUNT), True
         if index in (90, 91):

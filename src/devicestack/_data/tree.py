@@ -243,6 +243,8 @@ def _like_tuple(node: Any, values: list[Any]) -> Any:
     try:
         new = tuple.__new__(type(node), values)  # the class's own may want other arguments
     except TypeError:  # a type written in C
+        if type(node).__name__ == "Size" and {*map(type, values)} - {int}:
+            return tuple(values)  # a batch of PyTorch's sizes, which can hold only integers
         return type(node)(values)
     if hasattr(node, "__dict__"):
         vars(new).update(vars(node))

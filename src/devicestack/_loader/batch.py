@@ -151,9 +151,9 @@ def _read_and_transform(
     """The samples that were loaded, and their items."""
     plan, stopped = work.plan, work.stopped
     samples = job.samples.tolist() if hasattr(job.samples, "tolist") else job.samples
-    ready = job.items
+    ready, repeats = job.items, getattr(samples, "repeats", ())
     if rows is not None and rows.samples is not None and plan.batched:
-        cursor.sample = samples[0]
+        cursor.sample, cursor.repeat = samples[0], repeats[0] if repeats else 0
         ready = _read_items(work, rows, samples)
     if ready is not None and plan.transform is None and (rows or plan.on_error is None):
         return samples, ready
@@ -161,11 +161,13 @@ def _read_and_transform(
     load = work.turns.guard("source", rows.sample) if rows and ready is None else _replay(ready)
     if plan.transform is not None:
         load = _transformed(load, work.turns.guard("transform", plan.transform), job)
-    items = []
+    items: list[Any] = []
     for index in samples:
         if stopped:
             raise StoppedError
         cursor.sample = index
+        if repeats:
+            cursor.repeat = repeats[len(items) + len(job.failures)]
         try:
             items.append(load(index))
         except BaseException as error:

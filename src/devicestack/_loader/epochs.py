@@ -101,5 +101,16 @@ class EpochSetter:
             record.shown = _shown(owner)
 
 
+def setter_for(target: Any) -> EpochSetter | None:
+    """None unless it has a `set_epoch` that the epoch alone is enough for."""
+    try:
+        inspect.signature(target.set_epoch).bind(0)
+    except (AttributeError, TypeError):
+        return None
+    except ValueError:  # it is written in C, and shows no signature
+        pass
+    return EpochSetter(target)
+
+
 def _shown(owner: Any) -> int:
     return max(as_integer(getattr(owner, "epoch", getattr(owner, "_epoch", 0))) or 0, 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import dis
 import functools
 import gc
 import inspect
@@ -57,13 +58,17 @@ def library_of(value: Any) -> str:
 
 def is_tied_to_thread(handle: Any) -> bool:
     """Whether it is an SQLite connection or cursor that refuses every thread but its own."""
-    sqlite3 = sys.modules.get("sqlite3")
-    if sqlite3 is None or not isinstance(handle, (sqlite3.Connection, sqlite3.Cursor)):
+    if (connection := _sqlite_connection(handle)) is None:
         return False
     with ThreadPoolExecutor(1) as other:
-        return is_wrong_thread(
-            other.submit(getattr(handle, "connection", handle).cursor).exception()
-        )
+        return is_wrong_thread(other.submit(connection.cursor).exception())
+
+
+def _sqlite_connection(value: Any) -> Any:
+    sqlite3 = sys.modules.get("sqlite3")
+    if sqlite3 is None or not issubclass(type(value), (sqlite3.Connection, sqlite3.Cursor)):
+        return None
+    return getattr(value, "connection", value)
 
 
 def is_wrong_thread(error: BaseException | None) -> bool:
@@ -79,6 +84,11 @@ def _is_handle(value: Any) -> bool:
     if issubclass(cls, io.IOBase):
         with contextlib.suppress(ValueError):  # it has been detached from its file
             return not value.closed and value not in (sys.stdout, sys.stderr)
+    if (connection := _sqlite_connection(value)) is not None:
+        try:
+            return bool(connection.total_changes >= 0)
+        except sys.modules["sqlite3"].ProgrammingError:  # it is closed
+            return False
     if cls is types.GeneratorType or (cls.__name__, library_of(cls)) == ("Tokenizer", "tokenizers"):
         return True
     if _is_opaque(cls) or not _is_native(cls):
@@ -212,20 +222,28 @@ def _variables(function: Any) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             found[name] = cell.cell_contents
-    names = list(_names(function.__code__)) if _is_programs(function) else []
-    found |= {name: function.__globals__[name] for name in names if name in function.__globals__}
+    loaded, names = _names(function.__code__) if _is_programs(function) else ((), ())
+    found |= {name: function.__globals__[name] for name in loaded if name in function.__globals__}
     for owner, value in list(found.items()):
         if issubclass(type(value), (type, types.ModuleType)) and _is_programs(value):
             found |= {f"{owner}.{name}": vars(value)[name] for name in names if name in vars(value)}
     return ((f"'s {name}", each) for name, each in found.items())
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that it mentions, in its comprehensions and lambdas too."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+@functools.lru_cache(1024)
+def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The globals that it reads and the attributes, in its comprehensions and lambdas too."""
+    loaded, attributes = [], []
+    for each in dis.get_instructions(code):
+        if each.opname == "LOAD_GLOBAL":
+            loaded.append(each.argval)
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            attributes.append(each.argval)
+        elif isinstance(each.argval, types.CodeType):
+            inner = _names(each.argval)
+            loaded += inner[0]
+            attributes += inner[1]
+    return loaded, attributes
 
 
 def _is_programs(code: Any) -> bool:

@@ -51,6 +51,11 @@ class Reader:
         """The items of the next batch, which is `number`. None at the end."""
         if number == self._start:
             first = self.bookmark.batch if self.bookmark else 0
+            if number > first and self._plan.source.reshuffles:
+                self._turns.warnings.append(
+                    "The source shuffles anew in each pass, so resuming it will repeat some samples"
+                    " and skip others. Use torchdata's StatefulDataLoader, or a DistributedSampler."
+                )
             found = first + sum(1 for _ in itertools.islice(self._groups, number - first))
             if found < number and not self._stopped:
                 raise ValueError(f"start={number}, but this epoch has {found} batches.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import dataclasses
+import functools
 import itertools
 import os
 import warnings
@@ -18,7 +19,7 @@ from .._errors import LoaderWarning, type_name
 from .._typing import DeviceLike, DevicesLike
 from . import isolation, plan, sample
 from .batch import Work
-from .epochs import EpochSetter
+from .epochs import setter_for
 from .job import Job
 from .order import Order, Sampler
 from .passes import Pass, Start
@@ -47,7 +48,7 @@ class _Options(TypedDict, total=False):
     workers: int
     prefetch: int
     transform: Callable[[Any], Any] | None
-    shuffle: bool
+    shuffle: bool | None
     seed: int | None
     shard: tuple[int, int] | Literal["auto"] | None
     uneven: Literal["keep", "pad", "drop"]
@@ -157,7 +158,7 @@ class DeviceLoader(Generic[Batch]):
         prefetch: int = 2,
         transform: Callable[[Any], Any] | None = None,
         collate: Callable[[Any], Any] | None = None,
-        shuffle: bool = False,
+        shuffle: bool | None = False,
         seed: int | None = None,
         shard: tuple[int, int] | Literal["auto"] | None = None,
         uneven: Literal["keep", "pad", "drop"] = "keep",
@@ -172,7 +173,8 @@ class DeviceLoader(Generic[Batch]):
         isolate_random: bool = False,
         on_error: Literal["raise", "skip"] | OnError = "raise",
     ) -> None:
-        shuffle, drop_last = check_flag("shuffle", shuffle), check_flag("drop_last", drop_last)
+        shuffle = shuffle is not None and check_flag("shuffle", shuffle)  # None is `DataLoader`'s
+        drop_last = check_flag("drop_last", drop_last)
         size = 1 if batch_size is None else check_integer("batch_size", batch_size, 1)
         plan.check_combination(
             sampler=sampler is not None,
@@ -219,8 +221,9 @@ class DeviceLoader(Generic[Batch]):
             splits=devices is not None,
             context=contextvars.copy_context(),
         )
-        self._source_epochs = _epoch_setter(own(source))
-        self._sampler_epochs = None if indices is None else _epoch_setter(indices.inner)
+        self._source_epochs = setter_for(own(source))
+        self._sampler_epochs = None if indices is None else setter_for(indices.inner)
+        self._batch_size = None if batch_size is None else size
         self._shuffled_shards = shuffle and shard is not None
         self._seed_is_fresh = seed is None
         self._expects_repeats = seed is not None  # only the first pass checks this
@@ -244,6 +247,24 @@ class DeviceLoader(Generic[Batch]):
     def stats(self) -> Stats:
         """Where the latest pass spent its time. Printing it says what limits the pass."""
         return self._stats
+
+    # Training scripts read these three from a `DataLoader`. A subclass may still assign them.
+
+    @functools.cached_property
+    def dataset(self) -> Any:
+        """The source, as it was given."""
+        return self._plan.source.data
+
+    @functools.cached_property
+    def sampler(self) -> Any:
+        """The `sampler` that was given, or None."""
+        given = self._plan.sampler
+        return given.sampler if given is not None and given.name == "sampler" else None
+
+    @functools.cached_property
+    def batch_size(self) -> int | None:
+        """The `batch_size` that was given, or None."""
+        return self._batch_size
 
     def set_epoch(self, n: int, start: int = 0) -> None:
         """Choose the next pass.
@@ -411,14 +432,10 @@ class DeviceLoader(Generic[Batch]):
         }
 
 
-def _epoch_setter(target: Any) -> EpochSetter | None:
-    return EpochSetter(target) if callable(getattr(target, "set_epoch", None)) else None
-
-
 def _jobs(options: Plan, at: Progress, cursor: sample.Cursor) -> tuple[Iterator[Job], int | None]:
     """A pass's jobs, and the number after the last one's if that is known."""
     if options.sampler is not None:
-        batches = options.sampler.batches(at.batch, at.checksum)
+        batches = options.sampler.batches(at.batch, at.checksum, options.isolate_random)
         drawn = iter(lambda: isolation.call_at(cursor, next, batches, None), None)
         return (Job(number, *batch) for number, batch in enumerate(drawn, at.batch)), None
     if not options.source.indexable:

@@ -107,6 +107,8 @@ class Order:
 class Sampled(list[Any]):
     """Indices that came from a sampler, and so may be anything."""
 
+    repeats: Sequence[int] = ()  # how often each has come before in this pass, if that is counted
+
 
 class Sampler:
     """The indices that a `sampler` or a `batch_sampler` gives."""
@@ -140,12 +142,17 @@ class Sampler:
         """Whether it gives one rank's part, as `DistributedSampler` does."""
         return getattr(self.inner, "num_replicas", 1) not in (1, None)
 
-    def batches(self, start: int, expected: int | None) -> Iterator[tuple[Sampled, int]]:
+    def batches(
+        self, start: int, expected: int | None, count_repeats: bool
+    ) -> Iterator[tuple[Sampled, int]]:
         """From batch `start`, each with a checksum of the indices up to its end."""
         if self._opened and isinstance(self.sampler, Iterator):
             raise RuntimeError(USED_UP.format(role=self.name, kind=type_name(self.sampler)))
         self._opened, checksum, number = True, 0, 0
+        seen: dict[int | str, int] = {}
         for number, batch in enumerate(self._groups(), 1):
+            if count_repeats:
+                batch.repeats = [_count(seen, index) for index in batch]
             checksum = zlib.crc32(repr(batch).encode(), checksum)
             if number > start:
                 yield batch, checksum
@@ -173,6 +180,13 @@ class Sampler:
             if not (batch := Sampled(map(_index, group))):
                 raise ValueError("batch_sampler gave an empty list. Leave it out.")
             yield batch
+
+
+def _count(seen: dict[int | str, int], index: Any) -> int:
+    if type(index) not in (int, str):
+        return 0
+    seen[index] = seen.get(index, -1) + 1
+    return seen[index]
 
 
 def _index(index: Any) -> Any:

@@ -175,15 +175,17 @@ class Pass:
         try:
             job = self._window[0]
         except IndexError:  # inline, or at the end, or while another consumer refills it
-            with self._lock:
-                began = perf_counter()
-                self._fill(1)
-                self._stats.waiting += perf_counter() - began
-                window = self._window
-                return window[0] if window else None
-        if not job.finished and (workers := self._workers) is not None:
-            workers.check_alive()
-        return job
+            pass
+        else:
+            if not job.finished and (workers := self._workers) is not None:
+                workers.check_alive()
+            return job
+        with self._lock:
+            began = perf_counter()
+            self._fill(1)
+            self._stats.waiting += perf_counter() - began
+            window = self._window
+            return window[0] if window else None
 
     def _wait(self, job: Job) -> None:
         stats, began = self._stats, perf_counter()

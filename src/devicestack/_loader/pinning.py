@@ -13,6 +13,7 @@ from .._arrays.kind import Kind, native
 from .._arrays.kinds import FOREIGN, GPU, HOST, MASKED, kind_of
 from .._arrays.move import move, moves_itself, must_move
 from .._arrays.transfer import check_movable
+from .._checks import import_numpy
 from .._core.carry import finish
 from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
@@ -129,6 +130,9 @@ def _through_host(plan: Plan, share: Share, at: int, kind: Kind, pinned: Any) ->
     if not hasattr(leaf, "__array__") or "sparse" in str(getattr(leaf, "layout", "")):
         return _moved(share, at)
 
+    # netCDF4 gives every array a mask. A table's column has one only if some batch will need it.
+    if kind is MASKED and not (import_numpy().ma.is_masked(leaf) or plan.source.is_table):
+        leaf, kind = leaf.data, HOST
     array, dtype = (leaf, None) if kind is MASKED else kind.host_view(leaf)
     if not has_numbers(array.dtype):
         return leaf if kind in (HOST, MASKED) else array

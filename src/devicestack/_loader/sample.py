@@ -20,6 +20,7 @@ class Cursor:
     """Set while the loader calls the user's code. Moving to the next sample is a single store."""
 
     seeded: str | None = None  # a library whose global generator the user's code has seeded
+    repeat = 0  # how often a sampler has given this sample before, under `isolate_random`
 
     def __init__(self, seed: int, epoch: int, purpose: int, isolated: bool) -> None:
         self.seed = seed
@@ -30,11 +31,12 @@ class Cursor:
         # Generators are made at first use. Each is kept with the purpose and sample that it is for.
         self.generators: dict[str, tuple[Any, Any]] = {}
 
-    def key(self) -> tuple[int, int, int]:
+    def key(self) -> tuple[int, ...]:
         sample = self.sample
         if type(sample) is not int or sample < 0:  # a sampler may give any key of its source's
             sample = int.from_bytes(repr(sample).encode())
-        return self.purpose, self.epoch, sample
+        key = self.purpose, self.epoch, sample
+        return (*key, self.repeat) if self.repeat else key
 
 
 cursor: ContextVar[Cursor | None] = ContextVar("devicestack sample", default=None)

@@ -17,6 +17,8 @@ from .collate import Allocate, Leaves, has_numbers
 from .order import Sampled
 from .per_worker import own
 
+_TORCH_DATASETS = "torch.utils.data.dataset"
+
 
 class Source:
     """The loader's source. If `data` is a stand-in, `own(data)` is the calling thread's object."""
@@ -31,6 +33,9 @@ class Source:
         self.indexable = sparse or (keyed and (sampled or hasattr(cls, "__len__")))
         # A batch from other processes is in memory that nothing will refill, and may be pinned.
         self.fresh = _inherits(data, "DataLoader") and getattr(data, "num_workers", 0) > 0
+        # Such a loader draws its order from PyTorch's generator, whatever the epoch.
+        sampler = getattr(data, "sampler", None) if _inherits(data, "DataLoader") else None
+        self.reshuffles = type(sampler).__name__.endswith("RandomSampler")
         # What earlier passes have done to an iterable.
         self.gave_items = self.unfinished = False
         self.reader: threading.Thread | None = None
@@ -51,7 +56,8 @@ class Source:
                 "source is a mapping, whose keys would have to be 0, 1, 2 and so on."
                 " Pass a list of samples, such as list(zip(x, y)), or a data frame."
             )
-        if tables.is_table(data):
+        self.is_table = tables.is_table(data)
+        if self.is_table:
             tables.column_names(data)  # raises for columns that share a name
 
     def length(self) -> int | None:
@@ -69,6 +75,18 @@ class Source:
 def _inherits(value: Any, name: str) -> bool:
     """`isinstance` for a class of PyTorch's, which this must not import."""
     return any(base.__name__ == name for base in type(value).__mro__)
+
+
+def _reads_batches(data: Any) -> bool:
+    """Whether to call its `__getitems__`. A subclass may have overridden `__getitem__` alone."""
+    for cls in type(data).__mro__:
+        if callable(vars(cls).get("__getitems__")):
+            # PyTorch's `Subset` always has one, which may only loop over the samples.
+            loops = (cls.__module__, cls.__name__) == (_TORCH_DATASETS, "Subset")
+            return not loops or _reads_batches(own(data.dataset))
+        if vars(cls).keys() & {"__getitem__", "__getitems__"}:
+            break
+    return False
 
 
 class Rows:
@@ -172,14 +190,13 @@ def open_rows(data: Any) -> Rows:
         return _Table(data)
     if (kind := kind_of(data)) is SPARSE:
         return _Sparse(data)
-    # A subclass that overrides `__getitem__` alone would be bypassed by the other.
-    readers = (vars(cls) for cls in type(data).__mro__)
-    nearest: Any = next((x for x in readers if x.keys() & {"__getitem__", "__getitems__"}), {})
-    if callable(nearest.get("__getitems__")):
+    if _reads_batches(data):
         return _Batched(data)
     if kind in (HOST, MASKED):
         numbers = data.dtype.kind in "biufcV" and not isinstance(data, import_numpy().matrix)
         return _NumPy(data) if numbers else Rows(data)
     array_like = hasattr(type(data), "__array__") and hasattr(data, "shape")
+    # The `__getitem__` of a PyTorch dataset is written for one sample, whatever else it has.
+    array_like &= all(cls.__module__ != _TORCH_DATASETS for cls in type(data).__mro__)
     on_host = kind is not None and kind is not GPU and kind.locate(data) is DummyDevice
     return _OtherArray(data) if array_like and on_host else Rows(data)

@@ -10,12 +10,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._arrays.kinds import kind_of
-from .._data.holders import PLAIN
 from .._errors import type_name
 from . import handles, isolation, sample
+from .per_worker import lost_call
 from .plan import Plan
-from .watch import Change, Watch
+from .watch import Change, Watch, is_cache_of_one, may_be_scratch
 
 # Loaders that share a handle, as a training and a validation set may, must share a lock too.
 _locks: weakref.WeakValueDictionary[tuple[int, object], Any] = weakref.WeakValueDictionary()
@@ -50,6 +49,12 @@ class Turns:
             self._serialise(set(self._holders), list(self._holders.values()))
         if not self.unseen:
             self.first_done.set()
+        for role, holder in self._holders.items() if plan.workers else ():
+            if (call := lost_call(holder)) is not None:
+                self.warnings.append(
+                    f"{role}.{call}() changed only this thread's object, and each worker builds"
+                    " its own. Call it inside the function that you give to per_worker."
+                )
 
     def needs_consumer(self) -> bool:
         """Whether to load on the consumer's thread, which alone outlives the pass.
@@ -98,18 +103,15 @@ class Turns:
             self.watches.pop(role, None)
         elif watch and cursor.seeded:
             problem = f"The {role} seeds the global generator of {cursor.seeded}"
-            self._found_unsafe(role, problem, "Pass isolate_random=True to load in parallel.")
+            cure = "Pass isolate_random=True, to load in parallel and spare your program's draws."
+            self._found_unsafe(role, problem, cure)
         elif watch:
-            watch.narrow()
-            stored = [each.value for each in self._check(role, watch, "") if each.is_attribute]
-            objects = [each for each in stored if type(each) not in PLAIN]
-            # An object that is stored with a number or a name may be a cache of one entry, and its
-            # next entry would come too late to tell.
-            if objects and any(type(each) in (int, str) for each in stored):
+            changes = watch.after_call()
+            self._judge(role, changes, "")
+            if is_cache_of_one(changes):  # its next entry would come too late to tell
                 self.serial.add(role)
-            # An array may have been loaded for good, or be scratch. One more call alone will show.
-            elif any(map(_is_in_memory, objects)) and role not in self._tried:
-                self._tried.add(role)
+            elif any(map(may_be_scratch, changes)) and role not in self._tried:
+                self._tried.add(role)  # one more call alone will show
                 return result
         self.unseen.discard(role)
         return result
@@ -119,21 +121,19 @@ class Turns:
         for role, watch in self.watches.copy().items():
             if role not in self.unseen:
                 late = "" if role in self.serial else " Some batches of this pass may be wrong."
-                self._check(role, watch, late)
+                self._judge(role, watch.changes(), late)
 
-    def _check(self, role: str, watch: Watch, late: str) -> list[Change]:
-        changes = watch.changes()
+    def _judge(self, role: str, changes: list[Change], late: str) -> None:
         for change in changes:
             if found := handles.find(change.value, change.path):
                 problem = f"{next(iter(found))} was opened during the pass"
-            elif change.replaces:
+            elif change.overwrites:
                 problem = f"{change.path} was replaced during the pass"
             else:
                 continue
             cure = f"To load in parallel, make the {role} with devicestack.per_worker(lambda: ...)."
             self._found_unsafe(role, problem, cure + late)
             break
-        return changes
 
     def _found_unsafe(self, role: str, problem: str, cure: str) -> None:
         self.serial.add(role)
@@ -171,10 +171,6 @@ class Turns:
             self.shared = next(filter(None, known), self.shared)
             _locks.update({(os.getpid(), key): self.shared for key in keys})
         self.serial |= roles
-
-
-def _is_in_memory(value: Any) -> bool:
-    return kind_of(value) is not None and handles.library_of(value) != "h5py"
 
 
 def _advice(role: str, path: str, handle: Any, tied: bool) -> str:
