@@ -27,7 +27,8 @@ from .stats import Stats
 from .workers import Inline, Threaded
 
 _COPIES_AHEAD = 2
-_QUICK, _MOMENT = 0.0005, 0.001  # seconds
+_QUICK = 0.0005  # seconds to load a batch
+_MOMENT = 0.005  # as long as Python may make any thread wait for the GIL
 _END, _AGAIN = object(), object()
 
 
@@ -190,8 +191,9 @@ class Pass:
     def _wait(self, job: Job) -> None:
         stats, began = self._stats, perf_counter()
         # To wake this thread and hand it the GIL costs as much as a quick batch does. So where
-        # batches are quick, it sleeps until the whole window is loaded, or a millisecond is up.
-        if stats.loading < _QUICK * stats.batches:
+        # batches are quick, it first gives the whole window a moment to be loaded. An iterable
+        # gets no such moment, because its next item may be waiting for this one to be used.
+        if stats.loading < _QUICK * stats.batches and self._plan.source.indexable:
             with contextlib.suppress(IndexError):  # another consumer has emptied it
                 self._window[-1].block(_MOMENT)
         job.block(self._plan.timeout)

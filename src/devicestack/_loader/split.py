@@ -89,7 +89,7 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
 
 
 def flatten(batch: Any) -> Leaves:
-    return trees.flatten(batch, _is_leaf)
+    return ([batch], None) if is_plain(batch) else trees.flatten(batch, _is_leaf)
 
 
 def is_plain(leaf: Any) -> bool:
