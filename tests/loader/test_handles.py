@@ -1,5 +1,6 @@
 """Datasets that were written for processes, and hold what threads must not share."""
 
+import asyncio
 import collections
 import copy
 import functools
@@ -223,6 +224,16 @@ def test_loaders_that_share_a_handle_take_turns_with_each_other(path):
     assert overlaps.count == 0
 
 
+def test_loader_that_shares_one_handle_with_each_of_two_others(path):
+    def load(*files):
+        source = Dataset(lambda self, n: [record(each, n) for each in files][-1])
+        return DeviceLoader(source, batch_size=8)
+
+    with path.open("rb", 0) as a, path.open("rb", 0) as b, pytest.warns(LoaderWarning):
+        found = zip(*zip(load(a), load(b), load(a, b), strict=True), strict=True)
+    assert [values(each) for each in found] == [list(range(COUNT))] * 3
+
+
 @pytest.mark.parametrize("kind", ["zip", "tar"])
 def test_images_that_are_decoded_after_they_leave_an_archive(tmp_path, kind):
     image, pixels = need("PIL.Image"), numpy.random.default_rng(0).integers(255, size=(60, 99, 99))
@@ -419,6 +430,43 @@ def test_attribute_that_is_assigned_to_a_stand_in_reaches_the_workers(database):
     )
     assert set(DeviceLoader(source)) == {0}
     rows.close()
+
+
+def test_handle_that_is_assigned_to_a_stand_in_is_found(path):
+    source = ds.per_worker(lambda: Dataset(lambda self, index: record(self.file, index)))
+    with path.open("rb", buffering=0) as source.file, pytest.warns(LoaderWarning, match=r"\.file"):
+        assert values(DeviceLoader(source, batch_size=8)) == list(range(COUNT))
+
+
+def test_assignment_to_a_stand_in_counts_on_any_thread_until_it_is_deleted():
+    class Resized(Dataset):
+        size = 1
+
+        def __len__(self):
+            return self.size
+
+    async def drain():
+        return [each async for each in DeviceLoader(source)]
+
+    source = ds.per_worker(Resized)
+    source.size = 3
+    assert asyncio.run(drain()) == [0, 1, 2]
+    del source.size
+    assert asyncio.run(drain()) == [0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_object_of_a_stand_in_gets_the_programs_whole_set_epoch_once(workers):
+    class Logged(Dataset):
+        calls = ""
+
+        def set_epoch(self, epoch, total=1):
+            self.calls += f"{epoch}/{total}"
+
+    source = ds.per_worker(lambda: Logged(lambda self, index: self.calls))
+    loader = DeviceLoader(source, workers=workers)
+    source.set_epoch(3, total=10)
+    assert set(loader) == {"3/10"}
 
 
 def test_set_up_that_only_this_threads_object_got_is_warned_of():

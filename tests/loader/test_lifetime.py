@@ -1,6 +1,8 @@
 """Errors, early ends, back-pressure and `async for`."""
 
 import asyncio
+import itertools
+import sys
 import threading
 import traceback
 import weakref
@@ -240,3 +242,40 @@ def test_pass_that_outlasts_the_librarys_modules_is_silent():
         sys.kept = list(sys.modules.values())  # as some libraries do, so exit clears each of them
     """
     assert python(script) == ""
+
+
+@pytest.mark.parametrize("role", ["convert", "on_error"])
+def test_stop_iteration_on_the_consumers_thread_is_no_end(role):
+    def stop(*_):
+        raise StopIteration
+
+    options = {"transform": int, "batch_size": 2, "on_error": "skip", role: stop}
+    with pytest.raises(RuntimeError, match="batch 0 raised StopIteration"):
+        list(DeviceLoader(["1", "x"], **options))
+
+
+def test_batch_that_arrives_just_after_its_timeout_is_no_end():
+    """At every line that the consumer runs after its wait, in turn, the worker finishes."""
+
+    def outcome(line):
+        def trace(frame, event, arg):
+            job = frame.f_locals.get("job")
+            if event == "line" and frame.f_code.co_name != "_wait" and next(lines) == line and job:
+                go.set()
+                job.block(WAIT)
+            return trace if frame.f_code.co_filename.endswith("passes.py") else None
+
+        go, lines, tracer = threading.Event(), itertools.count(), sys.gettrace()
+        loader = DeviceLoader(range(1), transform=lambda n: go.wait(WAIT) and n, timeout=0.001)
+        running = iter(loader)
+        running._start(running._handoff())
+        sys.settrace(trace)
+        try:
+            return next(running, "the end")
+        except TimeoutError:
+            return "a timeout"
+        finally:
+            sys.settrace(tracer)
+            go.set()
+
+    assert {outcome(line) for line in range(30)} == {0, "a timeout"}

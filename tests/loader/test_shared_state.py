@@ -1,5 +1,7 @@
 """Datasets that count on having a process to themselves, and show no handle at the first sample."""
 
+import asyncio
+import decimal
 import random
 import threading
 import warnings
@@ -50,6 +52,65 @@ def test_source_that_keeps_its_latest_shard():
     assert ["may be wrong" in str(each.message) for each in caught] == [False]
 
 
+def test_latest_shard_after_a_look_at_one_batch():
+    source = Dataset(from_the_latest_shard, number=None)
+    loader = DeviceLoader(source, batch_size=2, prefetch=1)
+    next(iter(loader))
+    with pytest.warns(LoaderWarning, match=r"source\.shard was replaced") as caught:
+        assert values(loader) == list(range(COUNT))
+    assert "may be wrong" not in str(caught[0].message)
+
+
+def test_data_that_is_loaded_once_with_its_length_is_parallel_after_a_whole_pass():
+    def read(self, index):
+        if self.data is None:
+            self.data, self.length = numpy.arange(COUNT), COUNT
+        if loader.epoch and index in (90, 91):
+            both.wait(WAIT)
+        return self.data[index]
+
+    both, loader = threading.Barrier(2), DeviceLoader(Dataset(read, data=None))
+    assert list(loader) == list(loader) == list(range(COUNT))
+
+
+def test_scratch_that_the_first_sample_leaves_as_it_was_is_warned_of():
+    def read(self, index):
+        self.path = self.paths[index]
+        return index
+
+    source = Dataset(read, paths=list(map(str, range(COUNT))))
+    source[0]
+    with pytest.warns(LoaderWarning, match=r"source\.path was replaced.*may be wrong"):
+        list(DeviceLoader(source, batch_size=4))
+
+
+def test_shard_in_a_helper_with_many_attributes_and_a_numpy_key():
+    helper = Dataset(from_the_latest_shard, number=None, **dict.fromkeys(map(str, range(99))))
+    source = Dataset(lambda self, index: from_the_latest_shard(helper, numpy.int64(index)))
+    with pytest.warns(LoaderWarning, match=r"helper\.\w+ was replaced"):
+        assert values(DeviceLoader(source, batch_size=4, workers=4)) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("thread_safe", [None, False])
+def test_two_loaders_over_one_dataset_take_turns_with_each_other(thread_safe):
+    def read(self, index):
+        self.scratch = numpy.array(index)
+        let_others_run()
+        return self.scratch
+
+    whole = Dataset(read)
+    views = [Dataset(lambda self, index: self.whole[index], whole=whole) for _ in "ab"]
+    loaders = [DeviceLoader(each, batch_size=4, thread_safe=thread_safe) for each in views]
+    with warnings.catch_warnings(action="ignore"):
+        first, second = zip(*zip(*loaders, strict=True), strict=True)
+    assert values(first) == values(second) == list(range(COUNT))
+
+
+def test_loader_as_the_source_of_another_with_the_same_serial_transform():
+    options = {"transform": lambda n: n + 1, "thread_safe": False, "timeout": WAIT}
+    assert list(DeviceLoader(DeviceLoader(range(9), **options), **options)) == [*range(2, 11)]
+
+
 def test_per_worker_is_the_cure():
     source = ds.per_worker(lambda: Dataset(from_the_latest_shard, number=None))
     assert values(DeviceLoader(source, batch_size=4, workers=4)) == list(range(COUNT))
@@ -69,7 +130,7 @@ def test_scratch_attribute(role):
         assert values(loader) == values(loader) == list(range(COUNT))
 
 
-@pytest.mark.parametrize("form", [str, float, numpy.array])
+@pytest.mark.parametrize("form", [str, float, numpy.array, decimal.Decimal])
 @pytest.mark.parametrize("where", ["attribute", "dictionary"])
 def test_scratch_of_any_form_is_caught_before_a_sample_is_wrong(where, form):
     def read(self, index):
@@ -106,10 +167,13 @@ def test_program_may_change_a_setting_during_a_pass():
 
 
 def test_workers_inherit_no_grad():
+    async def drain():
+        return {each async for each in loader}
+
     torch = need("torch")
     loader = DeviceLoader(Dataset(lambda self, index: torch.is_grad_enabled()))
     with torch.no_grad():
-        assert set(loader) == {False}
+        assert set(loader) == asyncio.run(drain()) == {False}
     assert set(loader) == {True}
 
 

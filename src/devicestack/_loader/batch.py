@@ -14,7 +14,7 @@ from .collate import Allocate, Leaves, collate, pageable
 from .failures import Failed, add_note
 from .iterables import Reader
 from .job import Job
-from .per_worker import own, per_worker
+from .per_worker import own, per_worker, up_to_date
 from .pinning import PinnedArrays, Share, pin
 from .plan import Plan
 from .sources import Rows, open_rows
@@ -31,39 +31,29 @@ class StoppedError(BaseException):
 class Work:
     """What one pass's workers share. They never hold the pass, so that dropping it stops them."""
 
-    def __init__(self, plan: Plan, at: Progress, cursor: sample.Cursor, source_epoch: Any) -> None:
+    def __init__(self, plan: Plan, at: Progress, cursor: sample.Cursor) -> None:
         self.plan, self.epoch, self.first = plan, at.epoch, at.batch
-        self.cursor = cursor  # the sampler's
+        # `isolate_random` is in force while this cursor lives, and so until the last worker ends.
+        self._keeps_isolation = cursor
         self.stopped: list[bool] = []  # a flag that the loop over samples can test cheaply
         self.turns = Turns(plan)
         self.reader = None if plan.source.indexable else Reader(plan, at, self.turns, self.stopped)
-        # The threads' own copies of a source must have the epoch that the consumer's was given.
         data, turns = plan.source.data, self.turns
-        self.open_source = opener = functools.partial(_open, data, source_epoch)
         self.rows: Any = None
         if plan.source.indexable and own(data) is data:
             self.rows = open_rows(data)
         elif plan.source.indexable:
-            self.rows = per_worker(lambda: open_rows(turns.in_turn(opener)))
+            self.rows = per_worker(lambda: open_rows(turns.in_turn(up_to_date, data)))
 
     def stop(self) -> None:
         self.stopped.append(True)
         self.turns.first_done.set()
 
 
-def _open(source: Any, epoch: Any) -> Any:
-    data = own(source)
-    if data is not source and epoch is not None:
-        data.set_epoch(epoch)
-    return data
-
-
 def read(work: Work, job: Job) -> bool:
     """Give the job its items from an iterable. False at the end. Call it for jobs in order."""
     assert work.reader is not None
     began = perf_counter()
-    if job.number == work.first:
-        isolation.call_at(work.reader.cursor, work.open_source)
     group = isolation.call_at(work.reader.cursor, work.reader.batch, job.number)
     job.bookmark = work.reader.bookmark
     if group is not None:
@@ -76,7 +66,7 @@ def read(work: Work, job: Job) -> bool:
 def load(work: Work, job: Job) -> None:
     """Give the job its shares."""
     plan, turns = work.plan, work.turns
-    if turns.unseen and job.number != work.first:
+    if turns.on_trial and job.number != work.first:
         turns.first_done.wait()
     cursor = sample.Cursor(plan.order.seed, work.epoch, sample.LOAD, plan.isolate_random)
     try:
@@ -155,7 +145,8 @@ def _read_and_transform(
     if rows is not None and rows.samples is not None and plan.batched:
         cursor.sample, cursor.repeat = samples[0], repeats[0] if repeats else 0
         ready = _read_items(work, rows, samples)
-    if ready is not None and plan.transform is None and (rows or plan.on_error is None):
+    may_hold_failures = rows is None and plan.on_error is not None
+    if ready is not None and plan.transform is None and not may_hold_failures:
         return samples, ready
 
     load = work.turns.guard("source", rows.sample) if rows and ready is None else _replay(ready)
@@ -175,6 +166,8 @@ def _read_and_transform(
             if not plan.skips(error):
                 raise
             job.failures += ((len(items) + len(job.failures), index, error),)
+    if repeats:
+        cursor.repeat = repeats[0]  # `collate` is keyed as the first sample is
     if job.failures:
         failed = {row for row, _, _ in job.failures}
         samples = [index for row, index in enumerate(samples) if row not in failed]

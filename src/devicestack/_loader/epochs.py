@@ -11,13 +11,13 @@ from typing import Any
 
 from .._checks import as_integer
 from . import sample
+from .per_worker import own, share_epoch
 
 
 @dataclass
 class _Record:
     """What is known about one object, shared by every loader that has it."""
 
-    latest: Any = None  # the argument of the latest call, whoever made it
     shown: int = 0  # its `.epoch`, as a loader last left it
     by_program: bool = False
     watched: bool = False  # whether a loader has had it yet
@@ -36,7 +36,6 @@ def _record_of(target: Any) -> _Record:
 
 def note_call(target: Any, epoch: Any) -> None:
     record = _record_of(target)
-    record.latest = epoch
     # A cursor means that a loader is calling. Constructors often call `self.set_epoch(0)`.
     if sample.cursor.get() is None and (record.watched or as_integer(epoch) != 0):
         record.by_program = True
@@ -64,9 +63,10 @@ def _watch(method: Any) -> None:
 
 
 class EpochSetter:
-    def __init__(self, target: Any) -> None:
-        """`target` has `set_epoch`, perhaps by passing it on to another object."""
-        self.target = target
+    def __init__(self, given: Any) -> None:
+        """`given` has `set_epoch`, perhaps by passing it on to another object."""
+        self._given = given
+        self.target = target = own(given)
         # A batch sampler may pass it on to its sampler, which the program may call directly.
         inner = getattr(target, "sampler", None)
         methods: list[Any] = [target.set_epoch, getattr(inner, "set_epoch", None)]
@@ -78,11 +78,6 @@ class EpochSetter:
         for record in self._records:
             record.watched = True
 
-    @property
-    def latest(self) -> Any:
-        """The epoch that the target was last given, or None."""
-        return self._records[0].latest
-
     def is_programs(self) -> bool:
         """Whether the program has called the method, or has changed `.epoch` in another way."""
         for owner, record in zip(self._owners, self._records, strict=True):
@@ -93,6 +88,7 @@ class EpochSetter:
         """Call it under a cursor."""
         if not self.is_programs():
             self.target.set_epoch(epoch)
+            share_epoch(self._given, self.target, epoch)
             self.accept()
 
     def accept(self) -> None:
@@ -104,7 +100,7 @@ class EpochSetter:
 def setter_for(target: Any) -> EpochSetter | None:
     """None unless it has a `set_epoch` that the epoch alone is enough for."""
     try:
-        inspect.signature(target.set_epoch).bind(0)
+        inspect.signature(own(target).set_epoch).bind(0)
     except (AttributeError, TypeError):
         return None
     except ValueError:  # it is written in C, and shows no signature

@@ -48,6 +48,15 @@ def find(holder: Any, name: str) -> dict[str, Any]:
     return {path: value for path, value in reachable(holder, name) if _is_handle(value)}
 
 
+def shared_by(holder: Any) -> set[object]:
+    """The `id`s of all that its calls might change, and the single-threaded libraries it uses."""
+    keys: set[object] = {id(holder)}
+    for _, value in reachable(holder, ""):
+        if _is_handle(value) or type(value) is dict or namespace(value) is not None:
+            keys.add(library_of(value) if library_of(value) in SINGLE_THREADED else id(value))
+    return keys
+
+
 def library_of(value: Any) -> str:
     """The package that a module, a class or an object's class comes from."""
     cls = type(value)
@@ -154,7 +163,9 @@ def reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     cls: Any = type(value)
-    if cls is PerWorker and (made := vars(value._local).get("object")) is not None:
+    if cls is PerWorker:  # threads share only what is assigned to it, and its object's libraries
+        yield from [(f".{name}", each.value) for name, each in value._settings.copy().items()]
+        made = vars(value._local).get("object")
         shared = (each for _, each in reachable(made, "") if library_of(each) in SINGLE_THREADED)
         yield from (("", each) for each in itertools.islice(shared, 1))
     elif cls is types.FunctionType:

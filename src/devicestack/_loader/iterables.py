@@ -24,7 +24,7 @@ from .._errors import type_name
 from . import handles, sample
 from .failures import Failed, add_note
 from .order import USED_UP, Numbered
-from .per_worker import own
+from .per_worker import own, up_to_date
 from .plan import Plan
 from .state import Bookmark, Progress
 from .turns import Turns
@@ -79,7 +79,7 @@ class Reader:
 
     def _read(self) -> Generator[Numbered, None, None]:
         source, cursor, iterator = self._plan.source, self.cursor, None
-        data = own(source.data)
+        data = up_to_date(source.data)
         # A state from the end of an epoch may make the iterable finish that epoch first.
         may_be_spent = self.bookmark is not None and not self.bookmark.batch
         try:

@@ -221,12 +221,12 @@ class DeviceLoader(Generic[Batch]):
             splits=devices is not None,
             context=contextvars.copy_context(),
         )
-        self._source_epochs = setter_for(own(source))
+        self._source_epochs = setter_for(source)
         self._sampler_epochs = None if indices is None else setter_for(indices.inner)
         self._batch_size = None if batch_size is None else size
         self._shuffled_shards = shuffle and shard is not None
         self._seed_is_fresh = seed is None
-        self._expects_repeats = seed is not None  # only the first pass checks this
+        self._checks_draws = seed is not None  # only the first pass does
 
         self._latest = Progress(0, 0)  # of the latest pass, or where the next will start
         self._began = self._restored = False  # whether a pass has used it; where it came from
@@ -374,15 +374,15 @@ class DeviceLoader(Generic[Batch]):
         for setter in filter(None, (self._source_epochs, self._sampler_epochs)):
             isolation.call_at(cursor, setter.set, place.epoch)
         self._check_place(place)
-        work = Work(options, place, cursor, self._source_epochs and self._source_epochs.latest)
+        work = Work(options, place, cursor)
         self._stats = Stats(
             _workers=options.workers, _one_reader=work.reader is not None, _serial=work.turns.serial
         )
-        repeats, self._expects_repeats = self._expects_repeats, False
+        checks_draws, self._checks_draws = self._checks_draws, False
         self._latest, self._began = place, True
         self._restored = self._seed_is_fresh = False
         self._passes.add(new)
-        return Start(work, *_jobs(options, place, cursor), place, self._stats, repeats)
+        return Start(work, *_jobs(options, place, cursor), place, self._stats, checks_draws)
 
     def _check_in_step(self, latest: Progress) -> None:
         if latest.complete:

@@ -149,7 +149,7 @@ class Sampler:
         if self._opened and isinstance(self.sampler, Iterator):
             raise RuntimeError(USED_UP.format(role=self.name, kind=type_name(self.sampler)))
         self._opened, checksum, number = True, 0, 0
-        seen: dict[int | str, int] = {}
+        seen: dict[object, int] = {}
         for number, batch in enumerate(self._groups(), 1):
             if count_repeats:
                 batch.repeats = [_count(seen, index) for index in batch]
@@ -182,11 +182,10 @@ class Sampler:
             yield batch
 
 
-def _count(seen: dict[int | str, int], index: Any) -> int:
-    if type(index) not in (int, str):
-        return 0
-    seen[index] = seen.get(index, -1) + 1
-    return seen[index]
+def _count(seen: dict[object, int], index: Any) -> int:
+    key = index if type(index) is int else repr(index)
+    seen[key] = seen.get(key, -1) + 1
+    return seen[key]
 
 
 def _index(index: Any) -> Any:

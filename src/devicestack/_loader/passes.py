@@ -40,7 +40,7 @@ class Start(NamedTuple):
     end: int | None  # the number after the last batch's, where that is known
     progress: Progress
     stats: Stats
-    expects_repeats: bool  # whether to warn if the first batch draws from a global generator
+    checks_draws: bool  # whether to warn if the first batch draws from a global generator
 
 
 class Pass:
@@ -50,7 +50,7 @@ class Pass:
         self._plan = plan
         self._begin = begin
         self._progress, self._stats = Progress(0, 0), Stats()
-        self._started = self._closed = False
+        self._started = self._closed = self._no_grad = False
         self._began = self._next_check = 0.0
         self._work: Work | None = None
         self._workers: Inline | Threaded | None = None
@@ -78,8 +78,8 @@ class Pass:
                 if job is not None and not job.finished:
                     self._wait(job)
                 batch = self._take(job)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self._abort(error)
             raise
         if batch is _END:
             raise StopIteration
@@ -99,8 +99,8 @@ class Pass:
                     await until(job.subscribe, self._plan.timeout)
                     self._stats.waiting += perf_counter() - began
                 batch = self._take(job)
-        except (Exception, KeyboardInterrupt):  # after a cancellation the batch is still there
-            self.close()
+        except (Exception, KeyboardInterrupt) as error:  # a cancelled wait leaves its batch there
+            self._abort(error)
             raise
         if batch is _END:
             raise StopAsyncIteration
@@ -109,6 +109,8 @@ class Pass:
     def close(self) -> None:
         """End the pass, and its threads."""
         self._closed = True
+        if self._work is not None and self._progress.complete:
+            self._plan.suspects.clear()
         workers, self._workers, self._work = self._workers, None, None
         window, self._window = self._window, deque()
         self._jobs = iter(())
@@ -126,6 +128,9 @@ class Pass:
         """Workers bind a GPU that the user named, and follow what this consumer has queued."""
         handoff = Handoff(self._plan.context, beside=True)
         handoff.gpu = self._plan.gpus[0].id if self._plan.gpus else None
+        # PyTorch keeps `no_grad` for each thread, and a forked worker would inherit it.
+        torch = sys.modules.get("torch")
+        self._no_grad = torch is not None and not torch.is_grad_enabled()
         return handoff
 
     def _start(self, handoff: Handoff) -> None:
@@ -134,16 +139,15 @@ class Pass:
                 return
             self._began = perf_counter()
             try:
-                work, jobs, self._end, self._progress, self._stats, repeats = self._begin(self)
+                start = self._begin(self)
+                work, self._jobs, self._end, self._progress, self._stats, checks_draws = start
                 self._work, self._plan = work, work.plan
-                threads = work.plan.workers > 0 and not work.turns.needs_consumer()
-                self._workers = (Threaded if threads else Inline)(work, handoff)
-                # A sampler's first draws may be long, or random, so they come before any loading.
-                self._jobs = jobs
-                first = [job for _ in range(self._workers.ahead or 1) if (job := self._next_job())]
-                taken = (first.pop(0) for _ in range(len(first)))  # the list must not keep batches
-                self._jobs = itertools.chain(taken, self._jobs)
-                self._random_states = isolation.global_states() if repeats else {}
+                if work.plan.workers and not work.turns.needs_consumer():
+                    self._workers = Threaded(work, handoff, self._no_grad)
+                else:
+                    self._workers = Inline(work, handoff)
+                self._draw_ahead(self._workers.ahead or 1)
+                self._random_states = isolation.global_states() if checks_draws else {}
                 self._fill(self._workers.ahead)
             except Exception as error:  # the task that started it may be gone, so it waits here
                 self._window.append(self._failed(error))
@@ -151,6 +155,12 @@ class Pass:
             self._started = True
             if self._closed:
                 self.close()
+
+    def _draw_ahead(self, count: int) -> None:
+        """A sampler's first draws may be long, or random. Neither must be blamed on a sample."""
+        drawn = [job for _ in range(count) if (job := self._next_job())]
+        taken = (drawn.pop(0) for _ in range(len(drawn)))  # the list must not keep their batches
+        self._jobs = itertools.chain(taken, self._jobs)
 
     def _next_job(self) -> Job | None:
         try:
@@ -211,10 +221,12 @@ class Pass:
             is_last = job is None or job.shares is None or job.number + 1 == self._end
             if work is not None and (is_last or perf_counter() >= self._next_check):
                 self._check_and_warn(work)
-            if job is None or job.shares is None or not job.finished:
-                if job is not None:
-                    self._raise_for(job)
-                    progress.bookmark = job.bookmark
+            if job is not None and not job.finished:
+                raise self._timed_out(job)
+            if job is not None and job.error is not None:
+                self._raise_from(job)
+            if job is None or job.shares is None:
+                progress.bookmark = progress.bookmark if job is None else job.bookmark
                 progress.complete = progress.ended = True
                 self.close()
                 return _END
@@ -235,7 +247,8 @@ class Pass:
     def _choose_again(self, work: Work, inline: Inline | Threaded) -> Inline | Threaded:
         """The first batch has shown whether the source is tied to the consumer's thread."""
         if work.plan.workers and not work.turns.needs_consumer():
-            self._workers = Threaded(work, self._handoff())
+            handoff = self._handoff()
+            self._workers = Threaded(work, handoff, self._no_grad)
             return self._workers
         self._stats._workers = 0
         return inline
@@ -265,26 +278,29 @@ class Pass:
                 self._plan.warned.add(message)
                 warnings.warn(message, LoaderWarning, stacklevel=4)
 
-    def _raise_for(self, job: Job) -> None:
-        if not job.finished:
-            start = "" if job.samples is None else f", which starts with sample {job.samples[0]}"
-            raise TimeoutError(
-                f"DeviceLoader waited {self._plan.timeout} s for batch {job.number} of epoch"
-                f" {self._progress.epoch}{start}. Look for a stuck source, or raise timeout=."
-            )
+    def _timed_out(self, job: Job) -> TimeoutError:
+        start = "" if job.samples is None else f", which starts with sample {job.samples[0]}"
+        return TimeoutError(
+            f"DeviceLoader waited {self._plan.timeout} s for batch {job.number} of epoch"
+            f" {self._progress.epoch}{start}. Look for a stuck source, or raise timeout=."
+        )
+
+    def _raise_from(self, job: Job) -> None:
         error, job.error = job.error, None
-        if error is None:
-            return
+        assert error is not None
         self.close()  # before another consumer can take this job for the end of the epoch
         try:
-            if isinstance(error, (StopIteration, StopAsyncIteration)):
-                raise RuntimeError(
-                    f"Loading batch {job.number} raised {type(error).__name__}, which would"
-                    " have ended the pass early."
-                ) from error
             raise error
         finally:
             del error  # it would form a cycle with this frame
+
+    def _abort(self, error: BaseException) -> None:
+        self.close()
+        if isinstance(error, (StopIteration, StopAsyncIteration)):
+            raise RuntimeError(
+                f"Loading batch {self._progress.batch} raised {type(error).__name__}, which would"
+                " have ended the pass early."
+            ) from error
 
     def _deliver(self, job: Job) -> Any:
         plan, staged = self._plan, self._staged

@@ -8,6 +8,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from .._checks import check_callable
@@ -18,28 +19,43 @@ T = TypeVar("T")
 _opened = threading.local()  # in a loader's worker, `.objects` lists what it must close
 
 
+@dataclass(eq=False)
+class _Setting:
+    """An assignment, or a call of `set_epoch`, that other threads' objects must get too."""
+
+    apply: Callable[[Any], object]
+    origin: Any  # the object that got it first
+    value: Any = None  # what was assigned
+
+
 class PerWorker:
-    __slots__ = ("_assigned", "_calls", "_factory", "_local")
+    __slots__ = ("_calls", "_factory", "_local", "_settings")
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         object.__setattr__(self, "_factory", factory)
         object.__setattr__(self, "_local", threading.local())
-        # What the program has done to its own thread's object, outside any loader's code.
-        object.__setattr__(self, "_assigned", {})
-        object.__setattr__(self, "_calls", set())  # the methods that changed its attributes
+        # What the program has done through it, outside any loader's code.
+        object.__setattr__(self, "_settings", {})  # by name
+        object.__setattr__(self, "_calls", set())  # the other methods that changed attributes
 
     def __getattr__(self, name: str) -> Any:
         if name == "__deepcopy__":  # a copy must be a stand-in too
             raise AttributeError(name)
         found = getattr(own(self), name)
-        if inspect.ismethod(found) and sample.cursor.get() is None and name != "set_epoch":
-            return functools.partial(_note_changes, found, self._calls)
+        if inspect.ismethod(found) and sample.cursor.get() is None:
+            return functools.partial(_call_and_note, self, found)
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(own(self), name, value)
         if sample.cursor.get() is None:
-            self._assigned[name] = value
+            self._settings[name] = _Setting(
+                lambda each: setattr(each, name, value), own(self), value
+            )
+
+    def __delattr__(self, name: str) -> None:
+        delattr(own(self), name)
+        self._settings.pop(name, None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return own(self)(*args, **kwargs)
@@ -55,7 +71,7 @@ class PerWorker:
 _OPERATIONS: dict[str, Any] = {
     "enter": lambda target: target.__enter__(),
     "exit": lambda target, *error: target.__exit__(*error),
-    **{each.__name__: each for each in (delattr, bool, len, iter, next)},
+    **{each.__name__: each for each in (bool, len, iter, next)},
     **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "contains")},
 }
 for _name, _operation in _OPERATIONS.items():
@@ -92,24 +108,46 @@ def own(value: Any) -> Any:
         return value
     local = value._local
     if getattr(local, "process", None) != os.getpid():  # a fork must not share a file's position
-        if (at := sample.cursor.get()) is None:
-            local.object = value._factory()
-        else:  # which sample comes first on this thread must not change its random numbers
-            opening = sample.Cursor(at.seed, at.epoch, sample.OPEN, at.isolated)
-            local.object = call_at(opening, value._factory)
-            for name, assigned in value._assigned.copy().items():
-                setattr(local.object, name, assigned)
+        local.object, local.applied = _call_for(sample.OPEN, value._factory), {}
         local.process = os.getpid()
         getattr(_opened, "objects", []).append(local.object)
+        if sample.cursor.get() is not None:
+            up_to_date(value)
     return local.object
 
 
-def _note_changes(method: Any, calls: set[str], /, *args: Any, **kwargs: Any) -> Any:
+def up_to_date(value: Any) -> Any:
+    """`own(value)`, once it has every setting that was made on another thread's object."""
+    found = own(value)
+    for name, setting in value._settings.copy().items() if found is not value else ():
+        if setting.origin is not found and value._local.applied.get(name) is not setting:
+            value._local.applied[name] = setting
+            _call_for(sample.SAMPLER, setting.apply, found)
+    return found
+
+
+def _call_for(purpose: int, function: Callable[..., Any], *args: Any) -> Any:
+    """Which sample comes first on this thread must not change the call's random numbers."""
+    if (at := sample.cursor.get()) is None:
+        return function(*args)
+    return call_at(sample.Cursor(at.seed, at.epoch, purpose, at.isolated), function, *args)
+
+
+def share_epoch(value: Any, origin: Any, /, *args: Any, **kwargs: Any) -> None:
+    """If `value` is a stand-in, its other objects get the `set_epoch` that `origin` has had."""
+    if type(value) is PerWorker:
+        call = operator.methodcaller("set_epoch", *args, **kwargs)
+        value._settings["set_epoch"] = _Setting(call, origin)
+
+
+def _call_and_note(stand_in: PerWorker, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     held = getattr(method.__self__, "__dict__", {})
     before = dict(held)
     result = method(*args, **kwargs)
-    if any(value is not before.get(name) for name, value in list(held.items())):
-        calls.add(method.__name__)
+    if method.__name__ == "set_epoch":
+        share_epoch(stand_in, own(stand_in), *args, **kwargs)
+    elif any(value is not before.get(name) for name, value in list(held.items())):
+        stand_in._calls.add(method.__name__)
     return result
 
 

@@ -44,8 +44,9 @@ class Plan:
     workers: int
     prefetch: int
     timeout: float | None
-    # What passes have learnt: the roles that workers cannot share, and the warnings already given.
-    unsafe: set[str] = field(default_factory=set)
+    # What passes have learnt.
+    unsafe: dict[str, object] = field(default_factory=dict)  # roles that workers cannot share
+    suspects: set[str] = field(default_factory=set)  # serial until a whole pass has cleared them
     warned: set[str] = field(default_factory=set)
 
     @functools.cached_property

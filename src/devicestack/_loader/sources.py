@@ -15,7 +15,7 @@ from .._errors import quote, type_name
 from . import tables
 from .collate import Allocate, Leaves, has_numbers
 from .order import Sampled
-from .per_worker import own
+from .per_worker import own, up_to_date
 
 _TORCH_DATASETS = "torch.utils.data.dataset"
 
@@ -34,7 +34,8 @@ class Source:
         # A batch from other processes is in memory that nothing will refill, and may be pinned.
         self.fresh = _inherits(data, "DataLoader") and getattr(data, "num_workers", 0) > 0
         # Such a loader draws its order from PyTorch's generator, whatever the epoch.
-        sampler = getattr(data, "sampler", None) if _inherits(data, "DataLoader") else None
+        batcher = getattr(data, "_index_sampler", None) if _inherits(data, "DataLoader") else None
+        sampler = getattr(batcher, "sampler", batcher)
         self.reshuffles = type(sampler).__name__.endswith("RandomSampler")
         # What earlier passes have done to an iterable.
         self.gave_items = self.unfinished = False
@@ -61,7 +62,7 @@ class Source:
             tables.column_names(data)  # raises for columns that share a name
 
     def length(self) -> int | None:
-        data = own(self.data)
+        data = up_to_date(self.data)
         if kind_of(data) is SPARSE:
             return int(data.shape[0])
         try:

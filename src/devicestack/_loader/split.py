@@ -105,7 +105,7 @@ def _is_leaf(node: Any) -> bool:
 
 
 def _is_plain_list(node: Any) -> bool:
-    return type(node) is list and PLAIN.issuperset(map(type, node))
+    return type(node) is list and is_plain(node)
 
 
 def _is_listed(node: Any, size: int) -> bool:

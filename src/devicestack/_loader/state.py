@@ -58,7 +58,7 @@ def load_state(state: Mapping[str, Any], settings: dict[str, Any]) -> tuple[Prog
     for name, value in settings.items():
         saved = list(state[name]) if isinstance(state[name], tuple) else state[name]
         if not isinstance(saved, (int, str, list, type(None))) and as_integer(saved) is None:
-            raise _damaged(name, f"must be a plain Python value, not {type_name(saved)}")
+            raise _damaged(f"state[{name!r}] must be a plain Python value, not {type_name(saved)}")
         if name != "length" or None in (saved, value):
             check_same(name, saved, value)
     place = Progress(_count(state, "epoch"), _count(state, "batch"))
@@ -68,7 +68,9 @@ def load_state(state: Mapping[str, Any], settings: dict[str, Any]) -> tuple[Prog
         place.length = _count(state, "length")
     if (source := state.get("source")) is not None:
         if not isinstance(source, Mapping) or source.keys() != set(Bookmark._fields):
-            raise _damaged("source", f"must have the keys {Bookmark._fields}: {quote(source)}")
+            raise _damaged(
+                f"state['source'] must have the keys {Bookmark._fields}: {quote(source)}"
+            )
         own = copy.deepcopy(source["state"])
         place.bookmark = Bookmark(own, _count(source, "items"), _count(source, "batch"))
     return place, _count(state, "seed")
@@ -86,8 +88,8 @@ def _count(state: Mapping[str, Any], key: str) -> int:
     try:
         return check_integer(f"state[{key!r}]", state[key], 0)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"This state is damaged: {error}. {_CURE}") from None
+        raise _damaged(str(error)) from None
 
 
-def _damaged(key: str, problem: str) -> ValueError:
-    return ValueError(f"This state is damaged: state[{key!r}] {problem}. {_CURE}")
+def _damaged(problem: str) -> ValueError:
+    return ValueError(f"This state is damaged: {problem}. {_CURE}")

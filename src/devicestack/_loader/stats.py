@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +42,7 @@ class Stats:
     cpu: float = 0.0
     _workers: int = 0
     _one_reader: bool = False  # the source is an iterable
-    _serial: set[str] = field(default_factory=set)  # what is called by one worker at a time
+    _serial: Container[str] = ()  # what is called by one worker at a time
 
     @property
     def loading(self) -> float:

@@ -11,9 +11,11 @@ Threads would read rows from each other's shards, and there is no handle for the
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import os
+from dataclasses import dataclass
+from typing import Any
 
-from .._arrays.kinds import kind_of
+from .._checks import as_integer
 from .._data.holders import PLAIN
 from . import handles
 
@@ -22,80 +24,103 @@ _MAX_WATCHED, _MAX_ENTRIES = 32, 64
 _COUNTERS = {int, bool, type(None)}  # these are taken for counters and flags, and may change
 
 
-class Change(NamedTuple):
+@dataclass(eq=False)
+class Change:
     path: str
-    owner: str  # the path of what holds it
+    owner: Any  # the object or the dictionary that holds the value
+    key: Any  # a string, unless it is a dictionary's
     value: Any
-    is_named: bool  # it is an attribute, or an entry whose key is a string
     overwrites: bool  # a value that another sample may still need
 
 
-class _Store(NamedTuple):
-    path: str
-    owner: Any
-    live: dict[Any, Any]  # the owner's attributes, or the owner itself if it is a dictionary
-    seen: dict[Any, Any]  # a copy of that
+class _Store:
+    """An object's attributes, or a dictionary."""
+
+    def __init__(self, path: str, owner: Any, live: dict[Any, Any]) -> None:
+        self.path, self.owner, self.live = path, owner, live
+        self.seen = live.copy()
+        self.first_keys = set(self.seen)
+        self.samples_keys: set[Any] = set()  # those that a call on trial has written to
+
+    def changes(self, by_samples: bool) -> list[Change]:
+        """`by_samples` says that the program itself cannot have made them."""
+        if self.live is self.owner and len(self.live) > _MAX_ENTRIES:
+            return []
+        before, self.seen = self.seen, self.live.copy()
+        return [
+            self._change(key, before.get(key), value, by_samples or key in self.samples_keys)
+            for key, value in self.seen.items()
+            if value is not before.get(key)
+        ]
+
+    def _change(self, key: Any, old: Any, value: Any, by_samples: bool) -> Change:
+        is_attribute, types = self.live is not self.owner, {type(old), type(value)}
+        harmless = old is None or types <= _COUNTERS or (types <= PLAIN and old == value)
+        # A cache gains entries, and two workers may well fill the same one.
+        is_cached = not is_attribute and not (key in self.first_keys or key in self.samples_keys)
+        # The program may change a setting, such as the strength of an augmentation.
+        is_setting = not by_samples and not types.isdisjoint(PLAIN)
+        path = f"{self.path}.{key}" if is_attribute else f"{self.path}[{key!r}]"
+        overwrites = type(key) is str and not (harmless or is_cached or is_setting)
+        return Change(path, self.owner, key, value, overwrites)
 
 
 class Watch:
     def __init__(self, holder: Any, name: str) -> None:
         self._stores: list[_Store] = []
-        self._stored: set[str] = set()  # the paths to which calls that ran alone have written
+        self._program_has_run = False  # until the first batch is delivered, it waits in `next`
         for path, owner in handles.reachable(holder, name):
             live = owner if type(owner) is dict else handles.namespace(owner)
-            if live is not None and len(live) <= _MAX_ENTRIES:
-                self._stores.append(_Store(path, owner, live, live.copy()))
+            if live is not None and (live is not owner or len(live) <= _MAX_ENTRIES):
+                self._stores.append(_Store(path, owner, live))
                 if len(self._stores) == _MAX_WATCHED:
                     break
 
-    def after_call(self) -> list[Change]:
-        """What a call that ran alone has stored.
+    def owners(self) -> list[Any]:
+        return [store.owner for store in self._stores]
 
-        From now on only that is watched, with datasets and dictionaries. The rest may be the
-        program's to change, such as a trainer whose method is the collate.
-        """
-        found = self.changes()
-        self._stored.update(each.path for each in found)
-        owners = {each.owner for each in found}
-        self._stores = [
-            each
-            for each in self._stores
-            if hasattr(type(each.owner), "__getitem__") or each.path in owners
-        ]
+    def after_call(self) -> list[Change]:
+        """What a call on trial has stored. To replace a default setting once is harmless."""
+        found = []
+        for store in self._stores:
+            changes = store.changes(by_samples=False)
+            store.samples_keys.update(each.key for each in changes)
+            found += changes
         return found
 
     def changes(self) -> list[Change]:
         """What has been stored since this was last asked."""
-        found: list[Change] = []
-        for at, store in enumerate(self._stores):
-            now = store.live.copy() if len(store.live) <= _MAX_ENTRIES else {}
-            if keys := [key for key, value in now.items() if value is not store.seen.get(key)]:
-                found += (self._change(store, key, now[key]) for key in keys)
-                self._stores[at] = store._replace(seen=now)
-        return found
+        by_samples = not self._program_has_run
+        return [change for store in self._stores for change in store.changes(by_samples)]
 
-    def _change(self, store: _Store, key: Any, value: Any) -> Change:
-        old, is_attribute = store.seen.get(key), store.live is not store.owner
-        path = f"{store.path}.{key}" if is_attribute else f"{store.path}[{key!r}]"
-        types = {type(old), type(value)}
-        if old is None or types <= _COUNTERS or (types <= PLAIN and old == value):
-            overwrites = False
-        elif is_attribute and types.isdisjoint(PLAIN):
-            overwrites = True
-        else:  # the program may change a setting, and two workers may fill one entry of a cache
-            overwrites = path in self._stored and type(key) is str
-        return Change(path, store.path, value, type(key) is str, overwrites)
+    def narrow(self) -> None:
+        """At a batch's delivery, keep only datasets, dictionaries, and what samples have changed.
+
+        The rest may be the program's to change, such as a trainer whose method is the collate.
+        """
+        if not self._program_has_run:
+            self._program_has_run = True
+            self._stores = [
+                store
+                for store in self._stores
+                if store.samples_keys or hasattr(type(store.owner), "__getitem__")
+            ]
 
 
 def is_cache_of_one(changes: list[Change]) -> bool:
     """Whether an object was stored beside a number or a name, as `self.number, self.shard` are."""
-    named = [each for each in changes if each.is_named]
-    with_objects = {each.owner for each in named if type(each.value) not in PLAIN}
-    return any(each.owner in with_objects and type(each.value) in (int, str) for each in named)
+    keyed, filled = set(), set()
+    for each in changes:
+        if type(each.key) is not str:
+            continue
+        if isinstance(each.value, (str, os.PathLike)) or as_integer(each.value) is not None:
+            keyed.add(id(each.owner))
+        elif type(each.value) not in PLAIN:
+            filled.add(id(each.owner))
+    return bool(keyed & filled)
 
 
 def may_be_scratch(change: Change) -> bool:
-    """Whether it is an array, a text or a float, which the next sample might overwrite."""
-    value = change.value
-    is_array = kind_of(value) is not None and handles.library_of(value) != "h5py"
-    return change.is_named and (is_array or isinstance(value, (str, bytes, float)))
+    """Whether the next sample might overwrite it. An HDF5 file has just been opened for good."""
+    is_data = type(change.value) not in _COUNTERS and handles.library_of(change.value) != "h5py"
+    return is_data and type(change.key) is str
