@@ -228,6 +228,7 @@ class Pass:
             if job is None or job.shares is None:
                 progress.bookmark = progress.bookmark if job is None else job.bookmark
                 progress.complete = progress.ended = True
+                self._stats.elapsed = perf_counter() - self._began
                 self.close()
                 return _END
             if self._plan.on_error is not None:
