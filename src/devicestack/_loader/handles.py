@@ -223,7 +223,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
             if type(each) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):  # an empty slot
                     yield f".{name}", each.__get__(value)
-            elif programs and name != "__init__":
+            elif programs and name != "__init__" and (callable(each) or name[:2] != "__"):
                 yield f".{name}", each
 
 
