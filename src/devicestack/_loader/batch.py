@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from .._core.carry import finish
 from .._errors import type_name
 from . import isolation, sample, split
-from .collate import Allocate, Leaves, collate, pageable
+from .collate import Allocate, Leaves, collate
 from .failures import Failed, add_note
 from .iterables import Reader
 from .job import Job
@@ -84,12 +83,12 @@ def load(work: Work, job: Job) -> None:
 def _make(work: Work, job: Job, cursor: sample.Cursor) -> list[Share]:
     plan, rows, began = work.plan, own(work.rows), perf_counter()
     pinned = PinnedArrays() if plan.gpus else None
-    allocate = pinned.allocate if pinned else pageable
+    allocate = pinned.allocate if pinned else None
 
     # Read and transform. An array or a table can give its rows collated already.
     samples, batch = job.samples, None
     if plan.only_collates and rows is not None and rows.batch is not None:
-        batch = _in_bulk(work, functools.partial(rows.batch, allocate=allocate), samples)
+        batch = _in_bulk(work, rows.batch, samples, allocate)
     if batch is None:
         samples, items = _read_and_transform(work, job, rows, cursor)
     loaded = perf_counter()
@@ -124,10 +123,10 @@ def _read_items(work: Work, rows: Rows, samples: Any) -> Any:
     return _as_list(items, len(samples))
 
 
-def _in_bulk(work: Work, read: Step, samples: Any) -> Any:
+def _in_bulk(work: Work, read: Callable[..., Any], samples: Any, *args: Any) -> Any:
     """None if it fails and bad samples are skipped, because then they must be told apart."""
     try:
-        return work.turns.guard("source", read)(samples)
+        return work.turns.guard("source", read)(samples, *args)
     except Exception as error:
         if work.plan.skips(error):
             return None

@@ -16,15 +16,11 @@ from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._errors import DeviceMismatchError, type_name
 
-# Gives an empty host array of a shape and dtype, pinned if it is going to a GPU.
-Allocate = Callable[[tuple[int, ...], Any], Any]
+# Gives an empty, pinned host array of a shape and dtype. A loader with no GPU has None instead.
+Allocate = Callable[[tuple[int, ...], Any], Any] | None
 Leaves = tuple[list[Any], trees.Shape]  # a flattened batch
 
 _NUMBERS = frozenset((bool, int, float, complex))
-
-
-def pageable(shape: tuple[int, ...], dtype: Any) -> Any:
-    return import_numpy().empty(shape, dtype)
 
 
 class Field(NamedTuple):
@@ -134,7 +130,8 @@ def _stack_alike(arrays: Sequence[Any], kind: Kind, allocate: Allocate, keep: Ki
     view, unknown_to_numpy = (first, None) if kind is HOST else kind.host_view(first)
     if unknown_to_numpy:
         return kind.stack(arrays)
-    return kind.stack(arrays, allocate((len(arrays), *view.shape), native(view.dtype)))
+    empty = allocate or import_numpy().empty
+    return kind.stack(arrays, empty((len(arrays), *view.shape), native(view.dtype)))
 
 
 def _common_place(field: Field) -> Device | None:

@@ -21,7 +21,7 @@ from .._data import tree as trees
 from .._data.holders import is_holder
 from .._data.location import host_types
 from . import split, tables
-from .collate import Leaves, has_numbers, pageable
+from .collate import Leaves, has_numbers
 from .plan import Plan
 
 _HOST_VALUES = (str, bytes, set, frozenset, datetime.date, datetime.time, datetime.timedelta)
@@ -57,7 +57,7 @@ class PinnedArrays:
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> Any:
         memory = _backends.active.memory()
         if not memory.holds(dtype):
-            return pageable(shape, dtype)
+            return import_numpy().empty(shape, dtype)
         array = memory.pinned(shape, dtype)
         self._made[id(_owner(array))] = array
         return array

@@ -125,7 +125,7 @@ class _NumPy(Rows):
         data = self.data
         rows = _positions(indices, len(data))
         if self._take is not None:
-            out = allocate((len(rows), *data.shape[1:]), data.dtype)
+            out = allocate((len(rows), *data.shape[1:]), data.dtype) if allocate else None
             return [self._take(rows, 0, out, "wrap")], None  # "raise" would add a copy
         batch = data[rows] if kind_of(data) is MASKED else import_numpy().asarray(data[rows])
         return [batch.astype(native(batch.dtype), copy=False)], None

@@ -96,16 +96,16 @@ class Turns:
     def _keys(self, role: str) -> Keys | None:
         return self.serial.get(role, self._own_key if role in self.on_trial else None)
 
-    def _wait_and_call(self, role: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    def _wait_and_call(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         while (keys := self._keys(role)) is not None:
             with alone_with(keys):
                 if keys is self._keys(role):  # or else a trial has ended while this thread waited
-                    return self._call(role, function, argument)
-        return function(argument)
+                    return self._call(role, function, *args)
+        return function(*args)
 
-    def _call(self, role: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    def _call(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         on_trial = role in self.on_trial
-        result = self._try(role, function, argument) if on_trial else function(argument)
+        result = self._try(role, function, *args) if on_trial else function(*args)
         if role == "source" and role in self.serial and not self._saw_an_item:
             self._saw_an_item = True
             # A member of an archive, or an image not yet decoded, goes on using the handle.
@@ -115,13 +115,13 @@ class Turns:
             self.first_done.set()
         return result
 
-    def _try(self, role: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    def _try(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         """A call on trial, and the verdict."""
         watch, cursor = self._watches.get(role), sample.cursor.get()
         assert cursor is not None
         cursor.seeded = None
         with isolation.noting_seeds() if watch else contextlib.nullcontext():
-            result = function(argument)
+            result = function(*args)
         if self._meet_handles(role):
             self._watches.pop(role, None)
         elif watch and cursor.seeded:
