@@ -105,7 +105,7 @@ def pure_python():
         "devicestack, with that as its source": ds.DeviceLoader(inner, arrays="torch"),
         "devicestack, workers=2": ours(source, 2),
     }
-    compare("Pure Python", source, loaders, 15)
+    compare("Pure Python", source, loaders, 31)
 
 
 def isolation():

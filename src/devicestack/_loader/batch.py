@@ -13,6 +13,7 @@ from .collate import Allocate, Leaves, collate
 from .failures import Failed, add_note
 from .iterables import Reader
 from .job import Job
+from .latch import Latch
 from .per_worker import own, per_worker, up_to_date
 from .pinning import PinnedArrays, Share, pin
 from .plan import Plan
@@ -34,7 +35,7 @@ class Work:
         self.plan, self.epoch, self.first = plan, at.epoch, at.batch
         # `isolate_random` is in force while this cursor lives, and so until the last worker ends.
         self._keeps_isolation = cursor
-        self.stopped: list[bool] = []  # a flag that the loop over samples can test cheaply
+        self.stopped = Latch()
         self.turns = Turns(plan)
         self.reader = None if plan.source.indexable else Reader(plan, at, self.turns, self.stopped)
         data, turns = plan.source.data, self.turns
@@ -45,7 +46,7 @@ class Work:
             self.rows = per_worker(lambda: open_rows(turns.in_turn(up_to_date, data)))
 
     def stop(self) -> None:
-        self.stopped.append(True)
+        self.stopped.set()
         self.turns.first_done.set()
 
 
@@ -66,7 +67,7 @@ def load(work: Work, job: Job) -> None:
     """Give the job its shares."""
     plan, turns = work.plan, work.turns
     if turns.on_trial and job.number != work.first:
-        turns.first_done.wait()
+        turns.first_done.block(None)
     cursor = sample.Cursor(plan.order.seed, work.epoch, sample.LOAD, plan.isolate_random)
     try:
         job.shares = isolation.call_at(cursor, _make, work, job, cursor)
@@ -153,7 +154,7 @@ def _read_and_transform(
         load = _transformed(load, work.turns.guard("transform", plan.transform), job)
     items: list[Any] = []
     for index in samples:
-        if stopped:
+        if stopped.finished:
             raise StoppedError
         cursor.sample = index
         if repeats:

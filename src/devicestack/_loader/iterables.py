@@ -23,6 +23,7 @@ from .._data.holders import PLAIN
 from .._errors import type_name
 from . import handles, sample
 from .failures import Failed, add_note
+from .latch import Latch
 from .order import USED_UP, Numbered
 from .per_worker import own, up_to_date
 from .plan import Plan
@@ -35,7 +36,7 @@ _PATIENCE = 5  # seconds
 class Reader:
     """One pass over the iterable. Use it, and close it, on a single thread and under `cursor`."""
 
-    def __init__(self, plan: Plan, at: Progress, turns: Turns, stopped: list[bool]) -> None:
+    def __init__(self, plan: Plan, at: Progress, turns: Turns, stopped: Latch) -> None:
         self.cursor = plan.cursor(at.epoch, sample.READ)
         self.bookmark = at.bookmark if plan.bookmarks else None
         self.gpus: set[int] = set()  # those that its items have been on
@@ -57,7 +58,7 @@ class Reader:
                     " and skip others. Use torchdata's StatefulDataLoader, or a DistributedSampler."
                 )
             found = first + sum(1 for _ in itertools.islice(self._groups, number - first))
-            if found < number and not self._stopped:
+            if found < number and not self._stopped.finished:
                 raise ValueError(f"start={number}, but this epoch has {found} batches.")
         group = next(self._groups, None)
         # To fill a short last batch, the iterable has run to its end, and may have rewound itself.
@@ -84,7 +85,7 @@ class Reader:
         may_be_spent = self.bookmark is not None and not self.bookmark.batch
         try:
             iterator = self._open(data)
-            while not self._stopped:
+            while not self._stopped.finished:
                 cursor.sample = self._position
                 try:
                     item = self._turns.guard("source", next)(iterator)

@@ -117,7 +117,7 @@ class Pass:
         if workers is not None:
             workers.stop()
         for job in list(window):
-            job.finish()  # wakes a consumer that waits in another thread
+            job.set()  # wakes a consumer that waits in another thread
         self._staged.clear()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -171,7 +171,7 @@ class Pass:
     def _failed(self, error: Exception) -> Job:
         self._jobs = iter(())
         job = Job(-1)
-        job.finish(error)
+        job.fail(error)
         return job
 
     def _fill(self, size: int) -> None:

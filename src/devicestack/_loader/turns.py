@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from .._errors import type_name
 from . import handles, isolation, sample
 from .exclusion import Keys, alone_with
+from .latch import Latch
 from .per_worker import lost_call
 from .plan import Plan
 from .watch import Change, Watch, is_cache_of_one, may_be_scratch
@@ -43,7 +43,7 @@ class Turns:
         self._saw_an_item = False
         self._tied = False  # whether a handle works on the consumer's thread alone
         self.warnings: list[str] = []
-        self.first_done = threading.Event()  # no other sample is begun before the first is loaded
+        self.first_done = Latch()  # no other sample is begun before the first is loaded
         for role in self._holders if plan.workers else ():
             self._begin(role)
 
@@ -111,7 +111,7 @@ class Turns:
             # A member of an archive, or an image not yet decoded, goes on using the handle.
             for other in self._holders if handles.find(result, "item") else ():
                 self._serialise(other, *self.serial[role])
-        if self.on_trial <= {"collate"}:
+        if self.on_trial <= {"collate"} and not self.first_done.finished:
             self.first_done.set()
         return result
 
