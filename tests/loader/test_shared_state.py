@@ -158,6 +158,19 @@ def test_latest_shard_in_a_dictionary():
         assert values(DeviceLoader(Dataset(read, cache={}), batch_size=4)) == list(range(COUNT))
 
 
+def test_sample_may_fill_in_its_own_record():
+    def read(self, index):
+        row = self.rows[index]
+        row["x"], row["name"] = numpy.array(index), row["name"] + "!"
+        if index in (1, 2):
+            both.wait(WAIT)
+        return row["x"]
+
+    both, source = threading.Barrier(2), Dataset(read, rows=[{"name": ""} for _ in range(COUNT)])
+    loader = DeviceLoader(source)
+    assert list(loader) == list(loader) == list(range(COUNT))
+
+
 def test_program_may_change_a_setting_during_a_pass():
     source = Dataset(lambda self, index: index, strength=0.0, mode="a")
     with warnings.catch_warnings(action="error"):

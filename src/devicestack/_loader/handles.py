@@ -140,7 +140,7 @@ def _is_opaque(cls: Any) -> bool:
     return is_table_class(cls) or any(each.__name__ == "ndarray" for each in cls.__mro__)
 
 
-def _is_dataset(cls: type) -> bool:
+def is_dataset(cls: type) -> bool:
     """Whether it is indexable, and neither a plain container nor an array."""
     if not hasattr(cls, "__getitem__") or cls.__module__ == "builtins":
         return False
@@ -153,7 +153,7 @@ def reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
     while pending:
         path, value = pending.popleft()
         yield path, value
-        if type(value) in PLAIN or (len(seen) > _MAX_OBJECTS and not _is_dataset(type(value))):
+        if type(value) in PLAIN or (len(seen) > _MAX_OBJECTS and not is_dataset(type(value))):
             continue
         for step, child in _children(value):
             if type(child) in PLAIN or id(child) not in seen:
@@ -199,7 +199,7 @@ def _entries(container: Any) -> Iterator[tuple[str, Any]]:
             pairs = list(itertools.islice(end, _MAX_SCANNED))
             if size > _MAX_FOLLOWED:
                 pairs = [pair for pair in pairs if type(pair[1]) not in PLAIN]
-                wanted = set(filter(_is_dataset, {type(value) for _, value in pairs}))
+                wanted = set(filter(is_dataset, {type(value) for _, value in pairs}))
                 datasets = [pair for pair in pairs[_MAX_FOLLOWED:] if type(pair[1]) in wanted]
                 pairs = pairs[:_MAX_FOLLOWED] + datasets
             yield from ((f"[{key!r}]", value) for key, value in pairs)

@@ -28,8 +28,9 @@ _COUNTERS = {int, bool, type(None)}  # these are taken for counters and flags, a
 class Change:
     path: str
     owner: Any  # the object or the dictionary that holds the value
-    key: Any  # a string, unless it is a dictionary's
+    key: Any
     value: Any
+    is_common: bool  # it lies under a name, where any sample might write
     overwrites: bool  # a value that another sample may still need
 
 
@@ -38,6 +39,9 @@ class _Store:
 
     def __init__(self, path: str, owner: Any, live: dict[Any, Any]) -> None:
         self.path, self.owner, self.live = path, owner, live
+        # An item of a list, unless it is a dataset or a transform, belongs to one sample alone.
+        is_code = callable(owner) or handles.is_dataset(type(owner))
+        self.is_record = path.endswith("]") and not is_code
         self.seen = live.copy()
         self.first_keys = set(self.seen)
         self.samples_keys: set[Any] = set()  # those that a call on trial has written to
@@ -61,8 +65,9 @@ class _Store:
         # The program may change a setting, such as the strength of an augmentation.
         is_setting = not by_samples and not types.isdisjoint(PLAIN)
         path = f"{self.path}.{key}" if is_attribute else f"{self.path}[{key!r}]"
-        overwrites = type(key) is str and not (harmless or is_cached or is_setting)
-        return Change(path, self.owner, key, value, overwrites)
+        is_common = type(key) is str and not self.is_record
+        overwrites = is_common and not (harmless or is_cached or is_setting)
+        return Change(path, self.owner, key, value, is_common, overwrites)
 
 
 class Watch:
@@ -111,7 +116,7 @@ def is_cache_of_one(changes: list[Change]) -> bool:
     """Whether an object was stored beside a number or a name, as `self.number, self.shard` are."""
     keyed, filled = set(), set()
     for each in changes:
-        if type(each.key) is not str:
+        if not each.is_common:
             continue
         if isinstance(each.value, (str, os.PathLike)) or as_integer(each.value) is not None:
             keyed.add(id(each.owner))
@@ -123,4 +128,4 @@ def is_cache_of_one(changes: list[Change]) -> bool:
 def may_be_scratch(change: Change) -> bool:
     """Whether the next sample might overwrite it. An HDF5 file has just been opened for good."""
     is_data = type(change.value) not in _COUNTERS and handles.library_of(change.value) != "h5py"
-    return is_data and type(change.key) is str
+    return is_data and change.is_common
