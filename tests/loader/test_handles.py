@@ -1,15 +1,12 @@
 """Datasets that were written for processes, and hold what threads must not share."""
 
-import asyncio
 import collections
-import copy
 import functools
 import io
 import logging
 import mmap
 import multiprocessing
 import pathlib
-import pickle
 import queue
 import random
 import re
@@ -400,28 +397,6 @@ def test_per_worker_opens_for_each_thread_and_closes_when_it_ends(path, database
     assert [each.closed for each in files] == [True, True]
 
 
-class Shifted(Dataset):
-    epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __getitem__(self, index):
-        return self.epoch
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_per_worker_as_the_source(workers):
-    def load(factory, **options):
-        return DeviceLoader(ds.per_worker(factory), batch_size=4, workers=workers, **options)
-
-    assert values(load(lambda: numpy.arange(9))) == values(load(lambda: {*range(9)})) == [*range(9)]
-    loader = DeviceLoader(source := ds.per_worker(Shifted), workers=workers)
-    assert [set(loader), set(loader)] == [{0}, {1}]
-    source.set_epoch(7)
-    assert set(loader) == {7}
-
-
 def test_attribute_that_is_assigned_to_a_stand_in_reaches_the_workers(database):
     rows = ds.per_worker(lambda: sqlite3.connect(database))
     rows.row_factory = sqlite3.Row
@@ -436,62 +411,3 @@ def test_handle_that_is_assigned_to_a_stand_in_is_found(path):
     source = ds.per_worker(lambda: Dataset(lambda self, index: record(self.file, index)))
     with path.open("rb", buffering=0) as source.file, pytest.warns(LoaderWarning, match=r"\.file"):
         assert values(DeviceLoader(source, batch_size=8)) == list(range(COUNT))
-
-
-def test_assignment_to_a_stand_in_counts_on_any_thread_until_it_is_deleted():
-    class Resized(Dataset):
-        size = 1
-
-        def __len__(self):
-            return self.size
-
-    async def drain():
-        return [each async for each in DeviceLoader(source)]
-
-    source = ds.per_worker(Resized)
-    source.size = 3
-    assert asyncio.run(drain()) == [0, 1, 2]
-    del source.size
-    assert asyncio.run(drain()) == [0]
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_each_object_of_a_stand_in_gets_the_programs_whole_set_epoch_once(workers):
-    class Logged(Dataset):
-        calls = ""
-
-        def set_epoch(self, epoch, total=1):
-            self.calls += f"{epoch}/{total}"
-
-    source = ds.per_worker(lambda: Logged(lambda self, index: self.calls))
-    loader = DeviceLoader(source, workers=workers)
-    source.set_epoch(3, total=10)
-    assert set(loader) == {"3/10"}
-
-
-def test_set_up_that_only_this_threads_object_got_is_warned_of():
-    class Resized(Dataset):
-        def describe(self):
-            return "a dataset"
-
-        def resize(self, size):
-            self.size = size
-
-    source = ds.per_worker(Resized)
-    assert (source.describe(), len(list(DeviceLoader(source)))) == ("a dataset", COUNT)
-    source.resize(224)
-    with pytest.warns(LoaderWarning, match=r"source\.resize\(\) changed only.*per_worker"):
-        list(DeviceLoader(source))
-
-
-def test_per_worker_passes_everything_on_and_pickles():
-    stand_in = ds.per_worker(dict)
-    stand_in["a"] = 1
-    assert ("a" in stand_in, list(stand_in), stand_in.get("a"), bool(stand_in)) == (1, ["a"], 1, 1)
-    assert len(pickle.loads(pickle.dumps(stand_in))) == len(copy.deepcopy(stand_in)) == 0
-    assert b"_loader" not in pickle.dumps(stand_in)
-    with ds.per_worker(io.BytesIO) as file:
-        assert file.write(b"a") == 1
-    assert ds.per_worker(lambda: abs)(-1) == 1
-    with pytest.raises(TypeError, match="factory must be callable"):
-        ds.per_worker(file)

@@ -2,6 +2,8 @@
 
 import asyncio
 import decimal
+import functools
+import io
 import random
 import threading
 import warnings
@@ -11,7 +13,7 @@ import pytest
 
 import devicestack as ds
 from devicestack import DeviceLoader, LoaderWarning
-from support import WAIT, need
+from support import WAIT, need, python
 
 COUNT = 96
 
@@ -109,6 +111,91 @@ def test_two_loaders_over_one_dataset_take_turns_with_each_other(thread_safe):
 def test_loader_as_the_source_of_another_with_the_same_serial_transform():
     options = {"transform": lambda n: n + 1, "thread_safe": False, "timeout": WAIT}
     assert list(DeviceLoader(DeviceLoader(range(9), **options), **options)) == [*range(2, 11)]
+
+
+def test_second_loader_takes_turns_with_one_that_only_suspects_a_shard():
+    def read(self, index):
+        value = from_the_latest_shard(self, index)
+        if index == 1:  # the first loader's worker stays here while the second loader begins
+            inside.set()
+            overlapped.append(second_read.wait(0.05))
+        elif index == 50:
+            second_read.set()
+        return value
+
+    inside, second_read, overlapped = threading.Event(), threading.Event(), []
+    source = Dataset(read, number=None)
+    with warnings.catch_warnings(action="ignore"):
+        first = iter(DeviceLoader(source, sampler=range(3)))
+        assert next(first) == 0
+        assert inside.wait(WAIT)
+        assert [*DeviceLoader(source, sampler=[50]), *first] == [50, 1, 2]
+    assert overlapped == [False]
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_source_that_takes_turns_may_run_a_loader_over_what_it_holds(between):
+    def total(source, **options):
+        return sum(DeviceLoader(source, sampler=range(3), timeout=WAIT, **options))
+
+    frames = Dataset(lambda self, index: index)
+    clips = Dataset(lambda self, index: total(frames, thread_safe=False))
+    videos = Dataset(lambda self, index: total(clips, thread_safe=True)) if between else clips
+    assert total(videos, thread_safe=False) == (27 if between else 9)
+
+
+def test_iterable_that_takes_turns_may_run_a_loader_over_its_own_method():
+    class Stream:
+        file = io.BytesIO(bytes(range(9)))
+
+        def decode(self, index):
+            self.file.seek(index)
+            return self.file.read(1)[0]
+
+        def __iter__(self):
+            yield from DeviceLoader(range(9), transform=self.decode, thread_safe=False)
+
+    assert list(DeviceLoader(Stream(), thread_safe=False, timeout=WAIT)) == list(range(9))
+
+
+def test_ctrl_c_at_any_moment_gives_the_turn_back():
+    script = """
+        import io, random, signal, sqlite3, warnings, devicestack as ds
+        warnings.simplefilter("ignore")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        labels = {}
+        class Rows:
+            def __init__(self, handle):
+                self.handle, self.labels = handle, labels
+            def __getitem__(self, index):
+                return index
+        for _ in range(40):  # SQLite keeps this pass on the thread that is interrupted
+            rows = Rows(sqlite3.connect(":memory:"))
+            next(batches := iter(ds.DeviceLoader(rows, sampler=range(10**9), batch_size=64)))
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.003))
+                list(batches)
+            except KeyboardInterrupt:
+                other = list(ds.DeviceLoader(Rows(io.BytesIO()), sampler=[7], timeout=5))
+        print(other)
+    """
+    assert python(script, timeout=2 * WAIT) == "[7]"
+
+
+@pytest.mark.parametrize("holder", ["dictionary", "partial"])
+def test_shard_in_a_helper_that_is_an_item_of_a_container(holder):
+    class Reader:
+        number = None
+        get = from_the_latest_shard
+
+    if holder == "partial":
+        read = functools.partial(lambda self, index, reader: reader.get(index), reader=Reader())
+        source = Dataset(read)
+    else:
+        source = Dataset(lambda self, n: self.readers["x"].get(n), readers={"x": Reader()})
+    with pytest.warns(LoaderWarning, match=r"\]\.shard was replaced"):
+        assert values(DeviceLoader(source, batch_size=4, workers=4)) == list(range(COUNT))
 
 
 def test_per_worker_is_the_cure():

@@ -14,7 +14,7 @@ from .failures import Failed, add_note
 from .iterables import Reader
 from .job import Job
 from .latch import Latch
-from .per_worker import own, per_worker, up_to_date
+from .per_worker import all_settings, own, per_worker, up_to_date
 from .pinning import PinnedArrays, Share, pin
 from .plan import Plan
 from .sources import Rows, open_rows
@@ -34,16 +34,19 @@ class Work:
     def __init__(self, plan: Plan, at: Progress, cursor: sample.Cursor) -> None:
         self.plan, self.epoch, self.first = plan, at.epoch, at.batch
         # `isolate_random` is in force while this cursor lives, and so until the last worker ends.
-        self._keeps_isolation = cursor
+        self.cursor = cursor
+        cursor.settings = settings = all_settings()
         self.stopped = Latch()
-        self.turns = Turns(plan)
-        self.reader = None if plan.source.indexable else Reader(plan, at, self.turns, self.stopped)
-        data, turns = plan.source.data, self.turns
+        self.turns = turns = Turns(plan, cursor.passes)
+        self.reader: Reader | None = None
         self.rows: Any = None
-        if plan.source.indexable and own(data) is data:
+        data = plan.source.data
+        if not plan.source.indexable:
+            self.reader = Reader(plan, at, cursor, turns, self.stopped)
+        elif own(data) is data:
             self.rows = open_rows(data)
-        elif plan.source.indexable:
-            self.rows = per_worker(lambda: open_rows(turns.in_turn(up_to_date, data)))
+        else:
+            self.rows = per_worker(lambda: open_rows(turns.in_turn(up_to_date, data, settings)))
 
     def stop(self) -> None:
         self.stopped.set()
@@ -65,10 +68,10 @@ def read(work: Work, job: Job) -> bool:
 
 def load(work: Work, job: Job) -> None:
     """Give the job its shares."""
-    plan, turns = work.plan, work.turns
+    turns = work.turns
     if turns.on_trial and job.number != work.first:
         turns.first_done.block(None)
-    cursor = sample.Cursor(plan.order.seed, work.epoch, sample.LOAD, plan.isolate_random)
+    cursor = work.cursor.sibling(sample.LOAD)
     try:
         job.shares = isolation.call_at(cursor, _make, work, job, cursor)
     finally:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._checks import as_integer
@@ -21,6 +21,8 @@ class _Record:
     shown: int = 0  # its `.epoch`, as a loader last left it
     by_program: bool = False
     watched: bool = False  # whether a loader has had it yet
+    # Those that have it through a `per_worker` stand-in, which a call may bypass.
+    setters: weakref.WeakSet[EpochSetter] = field(default_factory=weakref.WeakSet)
 
 
 _records: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
@@ -34,11 +36,13 @@ def _record_of(target: Any) -> _Record:
     return record
 
 
-def note_call(target: Any, epoch: Any) -> None:
-    record = _record_of(target)
+def _note_call(target: Any, /, *args: Any, **kwargs: Any) -> None:
+    record, epoch = _record_of(target), next(iter((*args, *kwargs.values())), None)
     # A cursor means that a loader is calling. Constructors often call `self.set_epoch(0)`.
     if sample.cursor.get() is None and (record.watched or as_integer(epoch) != 0):
         record.by_program = True
+    for setter in list(record.setters):
+        share_epoch(setter.given, setter.target, *args, **kwargs)
 
 
 def _watch(method: Any) -> None:
@@ -55,7 +59,7 @@ def _watch(method: Any) -> None:
     @functools.wraps(original)
     def set_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        note_call(self, next(iter((*args, *kwargs.values())), None))
+        _note_call(self, *args, **kwargs)
         return result
 
     vars(set_epoch)["reports_to_loaders"] = True
@@ -65,7 +69,7 @@ def _watch(method: Any) -> None:
 class EpochSetter:
     def __init__(self, given: Any) -> None:
         """`given` has `set_epoch`, perhaps by passing it on to another object."""
-        self._given = given
+        self.given = given
         self.target = target = own(given)
         # A batch sampler may pass it on to its sampler, which the program may call directly.
         inner = getattr(target, "sampler", None)
@@ -77,6 +81,8 @@ class EpochSetter:
             _watch(method)
         for record in self._records:
             record.watched = True
+        if target is not given:
+            self._records[0].setters.add(self)
 
     def is_programs(self) -> bool:
         """Whether the program has called the method, or has changed `.epoch` in another way."""
@@ -88,7 +94,7 @@ class EpochSetter:
         """Call it under a cursor."""
         if not self.is_programs():
             self.target.set_epoch(epoch)
-            share_epoch(self._given, self.target, epoch)
+            share_epoch(self.given, self.target, epoch)
             self.accept()
 
     def accept(self) -> None:

@@ -6,36 +6,49 @@ use, and takes them together, so there is no order of locks to get wrong.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from typing import NamedTuple
 
 Keys = frozenset[object]  # the `id`s of objects, and the names of whole libraries
 
 
+class _Call(NamedTuple):
+    running: threading.Lock  # held until the call ends
+    thread: int
+    keys: Keys
+    passes: tuple[object, ...]  # as a cursor lists them
+
+    def must_wait_for(self, other: _Call) -> bool:
+        # A source may run a loader of its own, and then it is the one that waits.
+        is_inside = other.thread == self.thread or other.passes[-1] in self.passes[:-1]
+        return not is_inside and not self.keys.isdisjoint(other.keys)
+
+
 class _Calls:
     def __init__(self) -> None:
-        self._running: list[tuple[int, Keys]] = []  # each after its thread
-        self._ended = threading.Condition()
+        self._calls: list[_Call] = []
+        self._lock = threading.RLock()
 
-    @contextlib.contextmanager
-    def alone_with(self, keys: Keys) -> Iterator[None]:
-        """Wait until no other thread's block has any of `keys`."""
-        call = threading.get_ident(), keys
-        with self._ended:
-            while any(by != call[0] and not keys.isdisjoint(held) for by, held in self._running):
-                self._ended.wait()
-            self._running.append(call)
-        try:
-            yield
-        finally:
-            with self._ended:
-                self._running.remove(call)
-                self._ended.notify_all()
+    def wait_for_turn(
+        self, running: threading.Lock, keys: Keys, passes: tuple[object, ...]
+    ) -> None:
+        """Have `keys` alone until `running` is released.
+
+        Hold it in a `with`. Ctrl-C can skip an exit that is written in Python, but not a lock's.
+        """
+        call = _Call(running, threading.get_ident(), keys, passes)
+        while True:
+            with self._lock:
+                self._calls = [each for each in self._calls if each.running.locked()]
+                other = next(filter(call.must_wait_for, self._calls), None)
+                if other is None:
+                    return self._calls.append(call)
+            with other.running:
+                pass
 
 
 _calls = _Calls()
-alone_with = _calls.alone_with
+wait_for_turn = _calls.wait_for_turn
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
     os.register_at_fork(after_in_child=_calls.__init__)  # type: ignore[misc]

@@ -36,8 +36,10 @@ _PATIENCE = 5  # seconds
 class Reader:
     """One pass over the iterable. Use it, and close it, on a single thread and under `cursor`."""
 
-    def __init__(self, plan: Plan, at: Progress, turns: Turns, stopped: Latch) -> None:
-        self.cursor = plan.cursor(at.epoch, sample.READ)
+    def __init__(
+        self, plan: Plan, at: Progress, cursor: sample.Cursor, turns: Turns, stopped: Latch
+    ) -> None:
+        self.cursor = cursor.sibling(sample.READ)
         self.bookmark = at.bookmark if plan.bookmarks else None
         self.gpus: set[int] = set()  # those that its items have been on
         self._plan, self._turns, self._stopped = plan, turns, stopped
@@ -80,7 +82,7 @@ class Reader:
 
     def _read(self) -> Generator[Numbered, None, None]:
         source, cursor, iterator = self._plan.source, self.cursor, None
-        data = up_to_date(source.data)
+        data = up_to_date(source.data, cursor.settings)
         # A state from the end of an epoch may make the iterable finish that epoch first.
         may_be_spent = self.bookmark is not None and not self.bookmark.batch
         try:

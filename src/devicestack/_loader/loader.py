@@ -368,7 +368,7 @@ class DeviceLoader(Generic[Batch]):
             self._check_in_step(place)
             place = Progress(place.epoch + 1, 0)
         options = self._plan
-        cursor = options.cursor(place.epoch, sample.SAMPLER)
+        cursor = options.first_cursor(place.epoch)
         if options.isolate_random:
             isolation.redirect_while_alive(cursor)  # `work` holds it, and each worker holds that
         for setter in filter(None, (self._source_epochs, self._sampler_epochs)):

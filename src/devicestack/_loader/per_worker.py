@@ -7,6 +7,7 @@ import inspect
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -17,6 +18,7 @@ from .isolation import call_at
 
 T = TypeVar("T")
 _opened = threading.local()  # in a loader's worker, `.objects` lists what it must close
+_with_settings: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -29,29 +31,27 @@ class _Setting:
 
 
 class PerWorker:
-    __slots__ = ("_calls", "_factory", "_local", "_settings")
+    __slots__ = ("__weakref__", "_calls", "_factory", "_local", "_settings")
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         object.__setattr__(self, "_factory", factory)
         object.__setattr__(self, "_local", threading.local())
-        # What the program has done through it, outside any loader's code.
-        object.__setattr__(self, "_settings", {})  # by name
+        # What the program has done through it, other than to load a sample.
+        object.__setattr__(self, "_settings", {})  # by name, the oldest first
         object.__setattr__(self, "_calls", set())  # the other methods that changed attributes
 
     def __getattr__(self, name: str) -> Any:
         if name == "__deepcopy__":  # a copy must be a stand-in too
             raise AttributeError(name)
         found = getattr(own(self), name)
-        if inspect.ismethod(found) and sample.cursor.get() is None:
-            return functools.partial(_call_and_note, self, found)
+        if inspect.ismethod(found) and _is_setting_up():
+            return functools.wraps(found)(functools.partial(_call_and_note, self, found))
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(own(self), name, value)
-        if sample.cursor.get() is None:
-            self._settings[name] = _Setting(
-                lambda each: setattr(each, name, value), own(self), value
-            )
+        if _is_setting_up():
+            _note(self, name, _Setting(lambda each: setattr(each, name, value), own(self), value))
 
     def __delattr__(self, name: str) -> None:
         delattr(own(self), name)
@@ -111,15 +111,23 @@ def own(value: Any) -> Any:
         local.object, local.applied = _call_for(sample.OPEN, value._factory), {}
         local.process = os.getpid()
         getattr(_opened, "objects", []).append(local.object)
-        if sample.cursor.get() is not None:
-            up_to_date(value)
+        if (at := sample.cursor.get()) is not None:
+            up_to_date(value, at.settings)
     return local.object
 
 
-def up_to_date(value: Any) -> Any:
-    """`own(value)`, once it has every setting that was made on another thread's object."""
-    found = own(value)
-    for name, setting in value._settings.copy().items() if found is not value else ():
+def all_settings() -> dict[PerWorker, dict[str, _Setting]]:
+    """A pass keeps these, or a slow worker would get a setting that is meant for a later pass."""
+    living = (reference() for reference in _with_settings.valuerefs())
+    return {each: each._settings.copy() for each in living if each is not None}
+
+
+def up_to_date(value: Any, kept: dict[PerWorker, dict[str, _Setting]] | None = None) -> Any:
+    """`own(value)`, with the settings made on other threads' objects: those `kept`, or today's."""
+    if (found := own(value)) is value:
+        return value
+    settings = value._settings.copy() if kept is None else kept.get(value, {})
+    for name, setting in settings.items():
         if setting.origin is not found and value._local.applied.get(name) is not setting:
             value._local.applied[name] = setting
             _call_for(sample.SAMPLER, setting.apply, found)
@@ -130,14 +138,25 @@ def _call_for(purpose: int, function: Callable[..., Any], *args: Any) -> Any:
     """Which sample comes first on this thread must not change the call's random numbers."""
     if (at := sample.cursor.get()) is None:
         return function(*args)
-    return call_at(sample.Cursor(at.seed, at.epoch, purpose, at.isolated), function, *args)
+    return call_at(at.sibling(purpose), function, *args)
 
 
 def share_epoch(value: Any, origin: Any, /, *args: Any, **kwargs: Any) -> None:
     """If `value` is a stand-in, its other objects get the `set_epoch` that `origin` has had."""
     if type(value) is PerWorker:
         call = operator.methodcaller("set_epoch", *args, **kwargs)
-        value._settings["set_epoch"] = _Setting(call, origin)
+        _note(value, "set_epoch", _Setting(call, origin))
+
+
+def _is_setting_up() -> bool:
+    """Whether the caller is the program, or a `set_epoch` that a loader has called."""
+    return (at := sample.cursor.get()) is None or at.purpose == sample.SAMPLER
+
+
+def _note(stand_in: PerWorker, name: str, setting: _Setting) -> None:
+    stand_in._settings.pop(name, None)  # it must come after the others, as it did in the program
+    stand_in._settings[name] = setting
+    _with_settings[id(stand_in)] = stand_in
 
 
 def _call_and_note(stand_in: PerWorker, method: Any, /, *args: Any, **kwargs: Any) -> Any:

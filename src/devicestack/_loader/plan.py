@@ -46,7 +46,7 @@ class Plan:
     timeout: float | None
     # What passes have learnt.
     unsafe: dict[str, object] = field(default_factory=dict)  # roles that workers cannot share
-    suspects: set[str] = field(default_factory=set)  # serial until a whole pass has cleared them
+    suspects: dict[str, object] = field(default_factory=dict)  # the same, until a pass is complete
     warned: set[str] = field(default_factory=set)
 
     @functools.cached_property
@@ -77,8 +77,12 @@ class Plan:
             return self.sampler.is_sharded
         return self.order.shards > 1 and self.order.uneven != "keep"
 
-    def cursor(self, epoch: int, purpose: int) -> sample.Cursor:
-        return sample.Cursor(self.order.seed, epoch, purpose, self.isolate_random)
+    def first_cursor(self, epoch: int) -> sample.Cursor:
+        """A new pass's. It may begin inside another loader's source or transform."""
+        cursor = sample.Cursor(self.order.seed, epoch, sample.SAMPLER, self.isolate_random)
+        outer = sample.cursor.get()
+        cursor.passes = (*(outer.passes if outer else ()), object())
+        return cursor
 
     def skips(self, error: BaseException) -> bool:
         """Whether `on_error` is asked about it. A sample is not to blame for its thread."""

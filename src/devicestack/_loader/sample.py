@@ -21,6 +21,8 @@ class Cursor:
 
     seeded: str | None = None  # a library whose global generator the user's code has seeded
     repeat = 0  # how often a sampler has given this sample before, under `isolate_random`
+    passes: tuple[object, ...] = ()  # a token for each pass that this one runs inside, then its own
+    settings: Any = None  # those of every `per_worker` stand-in, as they were when the pass began
 
     def __init__(self, seed: int, epoch: int, purpose: int, isolated: bool) -> None:
         self.seed = seed
@@ -30,6 +32,12 @@ class Cursor:
         self.sample: Any = 0
         # Generators are made at first use. Each is kept with the purpose and sample that it is for.
         self.generators: dict[str, tuple[Any, Any]] = {}
+
+    def sibling(self, purpose: int) -> Cursor:
+        """A new cursor in the same pass."""
+        new = Cursor(self.seed, self.epoch, purpose, self.isolated)
+        new.passes, new.settings = self.passes, self.settings
+        return new
 
     def key(self) -> tuple[int, ...]:
         sample = self.sample

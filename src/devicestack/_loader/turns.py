@@ -8,21 +8,23 @@ watched, or *serial*, which means that it is called by one thread at a time.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from .._errors import type_name
 from . import handles, isolation, sample
-from .exclusion import Keys, alone_with
+from .exclusion import Keys, wait_for_turn
 from .latch import Latch
 from .per_worker import lost_call
 from .plan import Plan
-from .watch import Change, Watch, is_cache_of_one, may_be_scratch
+from .watch import Change, Watch, cache_of_one, may_be_scratch
 
-# The `id`s of objects that a loader has found unsafe, for as long as it lives. A second loader that
-# has such an object must take turns from its very first sample.
+# The `id`s of objects that a loader holds to be unsafe, for as long as it does. A second loader
+# that has such an object must take turns from its very first sample.
 _unsafe: weakref.WeakValueDictionary[int, Change] = weakref.WeakValueDictionary()
 _QUIETLY = "To keep this without the warning, pass thread_safe=False."
 
@@ -30,11 +32,11 @@ _QUIETLY = "To keep this without the warning, pass thread_safe=False."
 class Turns:
     """What one pass knows of its roles."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, passes: tuple[object, ...]) -> None:
         holders = {"source": plan.source.data, "transform": plan.transform, "collate": plan.collate}
         self._holders = {role: each for role, each in holders.items() if each is not None}
-        self._plan = plan
-        self._own_key: Keys = frozenset([object()])  # a pass's roles take turns with each other
+        self._plan, self._passes = plan, passes
+        self._own_key: Keys = frozenset(passes[-1:])  # a pass's roles take turns with each other
         self.serial: dict[str, Keys] = {}  # each such role, and what its calls must have alone
         self.on_trial: set[str] = set()
         self._called: set[str] = set()  # the roles that have had a call on trial
@@ -82,7 +84,8 @@ class Turns:
 
     def in_turn(self, function: Callable[..., Any], *args: Any) -> Any:
         """Open or close a worker's own object, which may be from a single-threaded library."""
-        with alone_with(frozenset().union(*self.serial.copy().values())):
+        with (running := threading.Lock()):
+            wait_for_turn(running, frozenset().union(*self.serial.copy().values()), self._passes)
             return function(*args)
 
     def check(self) -> None:
@@ -98,7 +101,8 @@ class Turns:
 
     def _wait_and_call(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         while (keys := self._keys(role)) is not None:
-            with alone_with(keys):
+            with (running := threading.Lock()):
+                wait_for_turn(running, keys, self._passes)
                 if keys is self._keys(role):  # or else a trial has ended while this thread waited
                     return self._call(role, function, *args)
         return function(*args)
@@ -132,9 +136,8 @@ class Turns:
         elif watch:
             changes = watch.after_call()
             self._judge(role, changes, "")
-            if is_cache_of_one(changes):  # its next entry would come too late to tell
-                self._plan.suspects.add(role)
-                self._serialise(role)
+            if cache := cache_of_one(changes):  # its next entry would come too late to tell
+                self._condemn(role, cache, self._plan.suspects)
             elif any(map(may_be_scratch, changes)) and role not in self._called:
                 self._called.add(role)
                 return result  # it stays on trial, and the second call will show
@@ -149,12 +152,15 @@ class Turns:
                 problem = f"{change.path} was replaced during the pass"
             else:
                 continue
-            change.value = None  # the record outlives the pass, and must not keep a shard or a file
-            self._plan.unsafe[role] = _unsafe[id(change.owner)] = change
-            self._serialise(role)
+            self._condemn(role, change, self._plan.unsafe)
             cure = f"To load in parallel, make the {role} with devicestack.per_worker(lambda: ...)."
             self._warn(role, problem, cure + late)
             break
+
+    def _condemn(self, role: str, change: Change, verdicts: dict[str, object]) -> None:
+        # The record outlives the pass, and must not keep a shard or a file.
+        verdicts[role] = _unsafe[id(change.owner)] = dataclasses.replace(change, value=None)
+        self._serialise(role)
 
     def _warn(self, role: str, problem: str, cure: str) -> None:
         self._watches.pop(role, None)
@@ -185,7 +191,7 @@ class Turns:
 
     def _serialise(self, role: str, *more: object) -> None:
         holder = self._holders[role]
-        # An iterable may run a loader of its own, whose workers need what the iterable holds.
+        # An iterable may be waiting for another loader, which needs what the iterable holds.
         held = {id(holder)} if self._has_one_reader(role) else handles.shared_by(holder)
         self.serial[role] = self.serial.get(role, self._own_key).union(held, more)
 

@@ -11,6 +11,7 @@ Threads would read rows from each other's shards, and there is no handle for the
 
 from __future__ import annotations
 
+import inspect
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -39,9 +40,8 @@ class _Store:
 
     def __init__(self, path: str, owner: Any, live: dict[Any, Any]) -> None:
         self.path, self.owner, self.live = path, owner, live
-        # An item of a list, unless it is a dataset or a transform, belongs to one sample alone.
-        is_code = callable(owner) or handles.is_dataset(type(owner))
-        self.is_record = path.endswith("]") and not is_code
+        # An item of a container, if it is only data, belongs to one sample alone.
+        self.is_record = path.endswith("]") and not _has_methods(type(owner))
         self.seen = live.copy()
         self.first_keys = set(self.seen)
         self.samples_keys: set[Any] = set()  # those that a call on trial has written to
@@ -68,6 +68,13 @@ class _Store:
         is_common = type(key) is str and not self.is_record
         overwrites = is_common and not (harmless or is_cached or is_setting)
         return Change(path, self.owner, key, value, is_common, overwrites)
+
+
+def _has_methods(cls: type) -> bool:
+    """Those that a dataclass is given do not count."""
+    members = (each for base in cls.__mro__ for each in vars(base).items())
+    names = {name for name, value in members if inspect.isfunction(value)}
+    return any(name[:2] != "__" or name in ("__call__", "__getitem__") for name in names)
 
 
 class Watch:
@@ -112,17 +119,17 @@ class Watch:
             ]
 
 
-def is_cache_of_one(changes: list[Change]) -> bool:
-    """Whether an object was stored beside a number or a name, as `self.number, self.shard` are."""
-    keyed, filled = set(), set()
+def cache_of_one(changes: list[Change]) -> Change | None:
+    """An object that was stored beside a number or a name, as in `self.number, self.shard`."""
+    keyed, filled = set(), []
     for each in changes:
         if not each.is_common:
             continue
         if isinstance(each.value, (str, os.PathLike)) or as_integer(each.value) is not None:
             keyed.add(id(each.owner))
         elif type(each.value) not in PLAIN:
-            filled.add(id(each.owner))
-    return bool(keyed & filled)
+            filled.append(each)
+    return next((each for each in filled if id(each.owner) in keyed), None)
 
 
 def may_be_scratch(change: Change) -> bool:

@@ -1,0 +1,184 @@
+"""Stand-ins from `per_worker`, and how what the program sets on one reaches the workers."""
+
+import asyncio
+import copy
+import io
+import pickle
+import threading
+
+import numpy
+import pytest
+
+import devicestack as ds
+from devicestack import DeviceLoader, LoaderWarning
+from support import WAIT
+
+COUNT = 40
+
+
+class Dataset:
+    def __init__(self, read=lambda self, index: index):
+        self.read = read
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        return self.read(self, index)
+
+
+def values(loader):
+    return numpy.concatenate(list(loader)).tolist()
+
+
+class Shifted(Dataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_per_worker_as_the_source(workers):
+    def load(factory, **options):
+        return DeviceLoader(ds.per_worker(factory), batch_size=4, workers=workers, **options)
+
+    assert values(load(lambda: numpy.arange(9))) == values(load(lambda: {*range(9)})) == [*range(9)]
+    loader = DeviceLoader(source := ds.per_worker(Shifted), workers=workers)
+    assert [set(loader), set(loader)] == [{0}, {1}]
+    source.set_epoch(7)
+    assert set(loader) == {7}
+
+
+def test_assignment_to_a_stand_in_counts_on_any_thread_until_it_is_deleted():
+    class Resized(Dataset):
+        size = 1
+
+        def __len__(self):
+            return self.size
+
+    async def drain():
+        return [each async for each in DeviceLoader(source)]
+
+    source = ds.per_worker(Resized)
+    source.size = 3
+    assert asyncio.run(drain()) == [0, 1, 2]
+    del source.size
+    assert asyncio.run(drain()) == [0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_object_of_a_stand_in_gets_the_programs_whole_set_epoch_once(workers):
+    class Logged(Dataset):
+        calls = ""
+
+        def set_epoch(self, epoch, total=1):
+            self.calls += f"{epoch}/{total}"
+
+    source = ds.per_worker(lambda: Logged(lambda self, index: self.calls))
+    loader = DeviceLoader(source, workers=workers)
+    source.set_epoch(3, total=10)
+    assert set(loader) == {"3/10"}
+
+
+def test_set_up_that_only_this_threads_object_got_is_warned_of():
+    class Resized(Dataset):
+        def describe(self):
+            return "a dataset"
+
+        def resize(self, size):
+            self.size = size
+
+    source = ds.per_worker(Resized)
+    assert (source.describe(), len(list(DeviceLoader(source)))) == ("a dataset", COUNT)
+    source.resize(224)
+    with pytest.warns(LoaderWarning, match=r"source\.resize\(\) changed only.*per_worker"):
+        list(DeviceLoader(source))
+
+
+def test_per_worker_passes_everything_on_and_pickles():
+    stand_in = ds.per_worker(dict)
+    stand_in["a"] = 1
+    assert ("a" in stand_in, list(stand_in), stand_in.get("a"), bool(stand_in)) == (1, ["a"], 1, 1)
+    assert len(pickle.loads(pickle.dumps(stand_in))) == len(copy.deepcopy(stand_in)) == 0
+    assert b"_loader" not in pickle.dumps(stand_in)
+    with ds.per_worker(io.BytesIO) as file:
+        assert file.write(b"a") == 1
+    assert ds.per_worker(lambda: abs)(-1) == 1
+    assert ds.per_worker(Shifted).set_epoch.__name__ == "set_epoch"
+    with pytest.raises(TypeError, match="factory must be callable"):
+        ds.per_worker(file)
+
+
+class Wrapper(Dataset):
+    def __init__(self, inner):
+        super().__init__(lambda self, index: inner[index])
+        self.inner = inner
+
+    def set_epoch(self, epoch):
+        self.inner.set_epoch(epoch)
+
+    def on_epoch_start(self, epoch):
+        self.set_epoch(epoch)
+
+
+def test_set_epoch_that_the_program_calls_through_another_method():
+    source = ds.per_worker(lambda: Wrapper(Shifted()))
+    loader = DeviceLoader(source)
+    for epoch in (5, 2):
+        source.on_epoch_start(epoch)
+        assert set(loader) == {epoch}
+
+
+def test_set_epoch_that_a_source_passes_on_to_its_stand_in():
+    loader = DeviceLoader(Wrapper(ds.per_worker(Shifted)))
+    assert [set(loader), set(loader)] == [{0}, {1}]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_loader_over_a_stand_in_as_the_source_of_another(workers):
+    loader = DeviceLoader(DeviceLoader(ds.per_worker(Shifted), workers=workers))
+    assert [set(loader) for _ in range(3)] == [{0}, {1}, {2}]
+
+
+def test_settings_reach_the_workers_in_the_programs_order():
+    class Planned(Dataset):
+        size = 1
+
+        def set_epoch(self, epoch):
+            self.planned = self.size
+
+    source = ds.per_worker(lambda: Planned(lambda self, index: self.planned))
+    loader = DeviceLoader(source)
+    assert set(loader) == {1}
+    source.size = 224
+    assert set(loader) == {224}
+
+
+@pytest.mark.parametrize("is_source", [True, False])
+def test_worker_that_is_slow_to_open_gets_no_setting_from_after_its_pass_began(is_source):
+    built, changed = [], threading.Event()
+
+    def build():
+        built.append(True)
+        if len(built) == 3:  # the program's, the first worker's, and then the second's
+            assert changed.wait(WAIT)
+        return Shifted()
+
+    def meet(epoch):
+        if changed.is_set() and threading.get_ident() not in met:
+            met.add(threading.get_ident())
+            both.wait(WAIT)
+        return epoch
+
+    met, both, source = set(), threading.Barrier(2), ds.per_worker(build)
+    source.epoch = 5
+    given = source if is_source else Dataset(lambda self, index: source[index])
+    batches = iter(DeviceLoader(given, transform=meet))
+    first = next(batches)
+    source.epoch = 6
+    changed.set()
+    assert {first, *batches} == {5}
