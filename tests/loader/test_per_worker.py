@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import io
+import itertools
 import pickle
 import threading
 
@@ -160,25 +161,25 @@ def test_settings_reach_the_workers_in_the_programs_order():
 
 @pytest.mark.parametrize("is_source", [True, False])
 def test_worker_that_is_slow_to_open_gets_no_setting_from_after_its_pass_began(is_source):
-    built, changed = [], threading.Event()
+    built, building, changed = [], threading.Event(), threading.Event()
 
     def build():
         built.append(True)
         if len(built) == 3:  # the program's, the first worker's, and then the second's
+            building.set()
             assert changed.wait(WAIT)
         return Shifted()
 
-    def meet(epoch):
-        if changed.is_set() and threading.get_ident() not in met:
-            met.add(threading.get_ident())
-            both.wait(WAIT)
+    def leave_work_for_the_second(epoch):
+        assert next(calls) == 0 or building.wait(WAIT)
         return epoch
 
-    met, both, source = set(), threading.Barrier(2), ds.per_worker(build)
+    calls, source = itertools.count(), ds.per_worker(build)
     source.epoch = 5
     given = source if is_source else Dataset(lambda self, index: source[index])
-    batches = iter(DeviceLoader(given, transform=meet))
+    batches = iter(DeviceLoader(given, transform=leave_work_for_the_second))
     first = next(batches)
+    assert building.wait(WAIT)
     source.epoch = 6
     changed.set()
     assert {first, *batches} == {5}

@@ -93,8 +93,8 @@ def test_shard_in_a_helper_with_many_attributes_and_a_numpy_key():
         assert values(DeviceLoader(source, batch_size=4, workers=4)) == list(range(COUNT))
 
 
-@pytest.mark.parametrize("thread_safe", [None, False])
-def test_two_loaders_over_one_dataset_take_turns_with_each_other(thread_safe):
+@pytest.mark.parametrize("options", [{}, {"thread_safe": False}, {"workers": 1}])
+def test_two_loaders_over_one_dataset_take_turns_with_each_other(options):
     def read(self, index):
         self.scratch = numpy.array(index)
         let_others_run()
@@ -102,7 +102,7 @@ def test_two_loaders_over_one_dataset_take_turns_with_each_other(thread_safe):
 
     whole = Dataset(read)
     views = [Dataset(lambda self, index: self.whole[index], whole=whole) for _ in "ab"]
-    loaders = [DeviceLoader(each, batch_size=4, thread_safe=thread_safe) for each in views]
+    loaders = [DeviceLoader(each, batch_size=4, **options) for each in views]
     with warnings.catch_warnings(action="ignore"):
         first, second = zip(*zip(*loaders, strict=True), strict=True)
     assert values(first) == values(second) == list(range(COUNT))

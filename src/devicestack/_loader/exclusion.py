@@ -1,54 +1,55 @@
 """Keep two threads from using one object at once, whichever loaders they work for.
 
 A training and a validation loader often share a dataset or a file. A call names all that it may
-use, and takes them together, so there is no order of locks to get wrong.
+use, and takes them together, so there is no order of locks to get wrong. Nor is there a lock for
+Ctrl-C to leave held: a call puts itself on a list, and steps back if an earlier one is in its way.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .latch import Latch
 
 Keys = frozenset[object]  # the `id`s of objects, and the names of whole libraries
+_RECHECK = 0.1  # seconds
 
 
-class _Call(NamedTuple):
-    running: threading.Lock  # held until the call ends
-    thread: int
+@dataclass(slots=True, eq=False)
+class _Call(Latch):
     keys: Keys
     passes: tuple[object, ...]  # as a cursor lists them
+    thread: int = field(default_factory=threading.get_ident)
 
     def must_wait_for(self, other: _Call) -> bool:
-        # A source may run a loader of its own, and then it is the one that waits.
+        # A source may run a loader of its own, and then the source is the one that waits.
         is_inside = other.thread == self.thread or other.passes[-1] in self.passes[:-1]
         return not is_inside and not self.keys.isdisjoint(other.keys)
 
 
-class _Calls:
-    def __init__(self) -> None:
-        self._calls: list[_Call] = []
-        self._lock = threading.RLock()
-
-    def wait_for_turn(
-        self, running: threading.Lock, keys: Keys, passes: tuple[object, ...]
-    ) -> None:
-        """Have `keys` alone until `running` is released.
-
-        Hold it in a `with`. Ctrl-C can skip an exit that is written in Python, but not a lock's.
-        """
-        call = _Call(running, threading.get_ident(), keys, passes)
-        while True:
-            with self._lock:
-                self._calls = [each for each in self._calls if each.running.locked()]
-                other = next(filter(call.must_wait_for, self._calls), None)
-                if other is None:
-                    return self._calls.append(call)
-            with other.running:
-                pass
-
-
-_calls = _Calls()
-wait_for_turn = _calls.wait_for_turn
+_calls: dict[_Call, None] = {}  # the oldest first
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
-    os.register_at_fork(after_in_child=_calls.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=_calls.clear)
+
+
+def alone_with(
+    keys: Keys, passes: tuple[object, ...], function: Callable[..., Any], *args: Any
+) -> Any:
+    """`function(*args)`, at a time when no other thread's call has any of `keys`."""
+    while True:
+        call = _Call(keys, passes)
+        try:
+            _calls[call] = None
+            listed = list(_calls.copy())
+            earlier = listed[: listed.index(call)]
+            if (other := next(filter(call.must_wait_for, earlier), None)) is None:
+                return function(*args)
+        finally:
+            _calls.pop(call, None)  # Ctrl-C cannot come before this line, but may skip the next
+            call.set()
+        while other in _calls:
+            other.block(_RECHECK)

@@ -10,14 +10,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from .._errors import type_name
 from . import handles, isolation, sample
-from .exclusion import Keys, wait_for_turn
+from .exclusion import Keys, alone_with
 from .latch import Latch
 from .per_worker import lost_call
 from .plan import Plan
@@ -27,6 +26,7 @@ from .watch import Change, Watch, cache_of_one, may_be_scratch
 # that has such an object must take turns from its very first sample.
 _unsafe: weakref.WeakValueDictionary[int, Change] = weakref.WeakValueDictionary()
 _QUIETLY = "To keep this without the warning, pass thread_safe=False."
+_AGAIN = object()
 
 
 class Turns:
@@ -61,7 +61,7 @@ class Turns:
         if plan.thread_safe is not None or self._meet_handles(role) or self._has_one_reader(role):
             return
         self.on_trial.add(role)
-        if plan.workers > 1 and role not in plan.unsafe:
+        if role not in plan.unsafe:
             self._watches[role] = watch = Watch(holder, role)
             if any(id(owner) in _unsafe for owner in watch.owners()):
                 self._serialise(role)
@@ -84,9 +84,8 @@ class Turns:
 
     def in_turn(self, function: Callable[..., Any], *args: Any) -> Any:
         """Open or close a worker's own object, which may be from a single-threaded library."""
-        with (running := threading.Lock()):
-            wait_for_turn(running, frozenset().union(*self.serial.copy().values()), self._passes)
-            return function(*args)
+        keys = frozenset().union(*self.serial.copy().values())
+        return alone_with(keys, self._passes, function, *args)
 
     def check(self) -> None:
         """Between batches, see what has been stored since the first call."""
@@ -101,13 +100,14 @@ class Turns:
 
     def _wait_and_call(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         while (keys := self._keys(role)) is not None:
-            with (running := threading.Lock()):
-                wait_for_turn(running, keys, self._passes)
-                if keys is self._keys(role):  # or else a trial has ended while this thread waited
-                    return self._call(role, function, *args)
+            result = alone_with(keys, self._passes, self._call, keys, role, function, *args)
+            if result is not _AGAIN:
+                return result
         return function(*args)
 
-    def _call(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
+    def _call(self, keys: Keys, role: str, function: Callable[..., Any], *args: Any) -> Any:
+        if keys is not self._keys(role):  # a trial has ended while this thread waited
+            return _AGAIN
         on_trial = role in self.on_trial
         result = self._try(role, function, *args) if on_trial else function(*args)
         if role == "source" and role in self.serial and not self._saw_an_item:
@@ -164,10 +164,11 @@ class Turns:
 
     def _warn(self, role: str, problem: str, cure: str) -> None:
         self._watches.pop(role, None)
-        self.warnings.append(
-            f"{problem}, and workers share it. So the {role} is now called by one worker at a time."
-            f" {cure} {_QUIETLY}"
-        )
+        if self._plan.workers > 1:  # a lone worker takes turns only with other loaders'
+            self.warnings.append(
+                f"{problem}, and workers share it. So the {role} is now called by one worker at a"
+                f" time. {cure} {_QUIETLY}"
+            )
 
     def _has_one_reader(self, role: str) -> bool:
         return role == "source" and not self._plan.source.indexable
