@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -68,6 +69,12 @@ def litter(id):
     cycle.append(cycle)
     next(cycle[0])
     asyncio.create_task(task())._log_destroy_pending = False
+
+
+@pytest.fixture(autouse=True)
+def litter_goes_before_its_gpus(gpus):
+    yield
+    gc.collect()
 
 
 @settings(max_examples=120)
