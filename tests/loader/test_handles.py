@@ -23,6 +23,7 @@ import pytest
 import devicestack as ds
 from devicestack import DeviceLoader, LoaderWarning
 from support import WAIT, installed, need, python
+from support.loading import AnyDataset, values
 
 COUNT = 400
 
@@ -38,20 +39,8 @@ def record(file, index):
     return int(numpy.frombuffer(file.read(8192), int)[0])
 
 
-class Dataset:
-    def __init__(self, read=None, **held):
-        self.read = read
-        vars(self).update(held)
-
-    def __len__(self):
-        return COUNT
-
-    def __getitem__(self, index):
-        return self.read(self, index) if self.read else index
-
-
-def values(loader):
-    return numpy.concatenate(list(loader)).tolist()
+class Dataset(AnyDataset):
+    COUNT = COUNT
 
 
 class Overlaps:

@@ -13,23 +13,13 @@ import pytest
 import devicestack as ds
 from devicestack import DeviceLoader, LoaderWarning
 from support import WAIT
+from support.loading import AnyDataset, values
 
 COUNT = 40
 
 
-class Dataset:
-    def __init__(self, read=lambda self, index: index):
-        self.read = read
-
-    def __len__(self):
-        return COUNT
-
-    def __getitem__(self, index):
-        return self.read(self, index)
-
-
-def values(loader):
-    return numpy.concatenate(list(loader)).tolist()
+class Dataset(AnyDataset):
+    COUNT = COUNT
 
 
 class Shifted(Dataset):

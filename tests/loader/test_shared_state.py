@@ -14,28 +14,17 @@ import pytest
 import devicestack as ds
 from devicestack import DeviceLoader, LoaderWarning
 from support import WAIT, need, python
+from support.loading import AnyDataset, values
 
 COUNT = 96
 
 
-class Dataset:
-    def __init__(self, read, **held):
-        self.read = read
-        vars(self).update(held)
-
-    def __len__(self):
-        return COUNT
-
-    def __getitem__(self, index):
-        return self.read(self, index)
+class Dataset(AnyDataset):
+    COUNT = COUNT
 
 
 def let_others_run():
     threading.Event().wait(0.0002)
-
-
-def values(loader):
-    return numpy.concatenate(list(loader)).tolist()
 
 
 def from_the_latest_shard(self, index):
