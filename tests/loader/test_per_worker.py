@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import io
 import itertools
 import pickle
@@ -12,7 +13,7 @@ import pytest
 
 import devicestack as ds
 from devicestack import DeviceLoader, LoaderWarning
-from support import WAIT
+from support import WAIT, in_thread
 from support.loading import AnyDataset, values
 
 COUNT = 40
@@ -173,3 +174,27 @@ def test_worker_that_is_slow_to_open_gets_no_setting_from_after_its_pass_began(i
     source.epoch = 6
     changed.set()
     assert {first, *batches} == {5}
+
+
+def test_iterable_gets_no_setting_from_after_its_pass_began():
+    class Stream:
+        def __iter__(self):
+            yield self.value
+
+    def build():
+        if next(builds) == 1:  # the program's, and then the reader's
+            in_thread(setattr, source, "value", 6)
+        return Stream()
+
+    builds, source = itertools.count(), ds.per_worker(build)
+    source.value = 5
+    loader = DeviceLoader(source)
+    assert [list(loader), list(loader)] == [[5], [6]]
+
+
+def test_set_epoch_that_is_no_plain_method_reaches_the_workers():
+    class Partial(Shifted):
+        set_epoch = functools.partialmethod(lambda self, epoch: setattr(self, "epoch", epoch))
+
+    loader = DeviceLoader(ds.per_worker(Partial))
+    assert [set(loader), set(loader)] == [{0}, {1}]
