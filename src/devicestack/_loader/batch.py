@@ -35,7 +35,7 @@ class Work:
         self.plan, self.epoch, self.first = plan, at.epoch, at.batch
         # `isolate_random` is in force while this cursor lives, and so until the last worker ends.
         self.cursor = cursor
-        cursor.settings = settings = all_settings()
+        cursor.settings = settings = all_settings()  # they include this pass's `set_epoch`
         self.stopped = Latch()
         self.turns = turns = Turns(plan, cursor.passes)
         self.reader: Reader | None = None

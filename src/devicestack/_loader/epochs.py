@@ -21,7 +21,7 @@ class _Record:
     shown: int = 0  # its `.epoch`, as a loader last left it
     by_program: bool = False
     watched: bool = False  # whether a loader has had it yet
-    # Those that have it through a `per_worker` stand-in, which a call may bypass.
+    # Setters that got it from a `per_worker` stand-in. They pass its calls on to the workers.
     setters: weakref.WeakSet[EpochSetter] = field(default_factory=weakref.WeakSet)
 
 
@@ -94,7 +94,7 @@ class EpochSetter:
         """Call it under a cursor."""
         if not self.is_programs():
             self.target.set_epoch(epoch)
-            share_epoch(self.given, self.target, epoch)
+            share_epoch(self.given, self.target, epoch)  # `_watch` cannot wrap every kind of method
             self.accept()
 
     def accept(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from .latch import Latch
 
 Keys = frozenset[object]  # the `id`s of objects, and the names of whole libraries
-_RECHECK = 0.1  # seconds
+_RECHECK = 0.1  # seconds; a call that Ctrl-C ends may leave the list without waking its waiters
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +26,8 @@ class _Call(Latch):
     thread: int = field(default_factory=threading.get_ident)
 
     def must_wait_for(self, other: _Call) -> bool:
-        # A source may run a loader of its own, and then the source is the one that waits.
+        # A source may run a loader of its own. It waits for that loader's calls, so they must not
+        # wait for it.
         is_inside = other.thread == self.thread or other.passes[-1] in self.passes[:-1]
         return not is_inside and not self.keys.isdisjoint(other.keys)
 

@@ -18,6 +18,7 @@ from .isolation import call_at
 
 T = TypeVar("T")
 _opened = threading.local()  # in a loader's worker, `.objects` lists what it must close
+# By `id`, the stand-ins that have settings for `all_settings` to copy.
 _with_settings: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()
 
 

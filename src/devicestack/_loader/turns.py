@@ -26,7 +26,7 @@ from .watch import Change, Watch, cache_of_one, may_be_scratch
 # that has such an object must take turns from its very first sample.
 _unsafe: weakref.WeakValueDictionary[int, Change] = weakref.WeakValueDictionary()
 _QUIETLY = "To keep this without the warning, pass thread_safe=False."
-_AGAIN = object()
+_AGAIN = object()  # in place of a result: the call was not made, and must ask for its turn again
 
 
 class Turns:
