@@ -71,6 +71,11 @@ def test_seeded_draws(version):
     assert released.draws() == RELEASES[version]["draws"]
 
 
+@pytest.mark.parametrize(("number", "sample"), list(samples("isolated draws")))
+def test_draws_under_isolate_random(number, sample):
+    assert released.isolated_draws(*sample["case"]) == sample["epochs"]
+
+
 @pytest.mark.parametrize(("arguments", "form"), list(samples("batches")))
 def test_types_of_batches(virtual, arguments, form):
     assert released.form_of_batch(arguments) == form

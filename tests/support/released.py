@@ -8,6 +8,7 @@ import inspect
 import itertools
 import json
 import pickle
+import random
 
 import numpy
 
@@ -17,7 +18,7 @@ from .gpus import need
 
 VALUES = [
     *("cpu()", "gpu(2)", 'DeviceSpec.parse("/job:a/gpu:1")'),
-    *('DeviceInfo("a", (9, 0), 1)', "MemoryInfo(1, 2)"),
+    *('DeviceInfo("a", (9, 0), 1)', "MemoryInfo(1, 2)", "MemoryStats(1, 2)"),
     *('device("cpu")', "device(2)", 'device("cuda")', 'device("auto")', "device(None)"),
     *("device(DeviceSpec())", 'device(2, "new")', 'device("auto", "new")'),
     *("bind(device_stack)", "device(2)(bind)(device_stack)", 'device("cpu")(bind)(device_stack)'),
@@ -39,6 +40,19 @@ RESUMED = [
     ("iterable", {"batch_size": 4, "shuffle": True, "seed": 3, "shuffle_buffer": 5}),
     ("iterable", {"batch_size": 2, "shard": [1, 2]}),
     ("stateful iterable", {"batch_size": 4}),
+    ("stateful iterable", {"batch_size": 2, "shard": [1, 2]}),
+    ("stateful iterable", {"batch_size": 4, "shuffle": True, "seed": 3, "shuffle_buffer": 5}),
+]
+# Each is a source, the library whose global generator the transform draws from, and more options.
+ISOLATED = [
+    (source, library, options)
+    for library in ("random", "numpy", "torch")
+    for source, options in (
+        ("range", {"batch_size": 12}),
+        ("range", {"batch_size": 4, "shuffle": True, "shard": [1, 3]}),
+        ("range", {"batch_size": 2, "sampler": [3, 3, 1, 3]}),
+        ("iterable", {"batch_size": 4, "shard": [1, 3]}),
+    )
 ]
 _COLUMNS = "{'n': [1, 2, 3, 4], 'x': [0.5, 1.5, 2.5, 3.5], 's': list('abcd')}"
 _EMBEDDINGS = "{'e': [[1.0, 2.0]] * 4}"
@@ -124,6 +138,20 @@ def draws():
     return [list(loader), list(loader)]
 
 
+def isolated_draws(kind, library, options):
+    """Two epochs of what a transform draws under `isolate_random=True`."""
+    draw = {
+        "random": lambda _: random.randrange(10**9),
+        "numpy": lambda _: int(numpy.random.randint(10**9)),
+        "torch": lambda _: int(torch.randint(10**9, ())),
+    }[library]
+    torch = need("torch") if library == "torch" else None
+    loader = ds.DeviceLoader(
+        source_of(kind), transform=draw, seed=5, isolate_random=True, **options
+    )
+    return [listed(loader), listed(loader)]
+
+
 def form_of_batch(arguments):
     """The types, dtypes, shapes and devices in a loader's first batch. It needs virtual GPUs."""
     names = {"ds": ds, "numpy": numpy, "need": need}
@@ -145,14 +173,19 @@ def _form(value):
 def _signatures():
     found = {name: getattr(ds, name) for name in ds.__all__}
     found |= {f"testing.{name}": getattr(ds.testing, name) for name in ds.testing.__all__}
-    for owner in ("Device", "DeviceSpec", "DeviceLoader", "Thread", "ThreadPoolExecutor"):
+    built = ("DeviceLoader", "DevicePool", "DeviceSpec", "ThreadPoolExecutor")
+    for owner in (*built, "Device", "Thread"):
         members = vars(found[owner]).keys()
         found |= {f"{owner}.{n}": getattr(found[owner], n) for n in members if n[0] != "_"}
-    built = ("DeviceInfo", "DeviceLoader", "DeviceSpec", "MemoryInfo", "ThreadPoolExecutor")
+    built += ("DeviceInfo", "MemoryInfo", "MemoryStats")
     return {
-        name: _parameters(value) if inspect.isroutine(value) or name in built else None
+        name: _parameters(value) if is_function(value) or name in built else None
         for name, value in sorted(found.items())
     }
+
+
+def is_function(value):
+    return inspect.isroutine(value) and callable(value)  # a cached property is a routine too
 
 
 def _parameters(function):
@@ -189,6 +222,7 @@ def record():
         "pickles": _pickles(),
         "orders": [{"source": s, "options": o, "epochs": epochs(s, o)} for s, o in orders],
         "draws": draws(),
+        "isolated draws": [{"case": case, "epochs": isolated_draws(*case)} for case in ISOLATED],
         "batches": {arguments: form_of_batch(arguments) for arguments in batches},
         "states": [_saved_mid_epoch(*case) for case in RESUMED],
     }
