@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import functools
 import itertools
 import timeit
 import warnings
@@ -15,6 +17,7 @@ cupy = free_runtime()
 get_device, set_device = cupy.cuda.runtime.getDevice, cupy.cuda.runtime.setDevice
 variable = ContextVar("floor", default=None)
 NUMBER = 10_000
+SUBMIT = concurrent.futures.ThreadPoolExecutor.submit
 
 
 class Floor:
@@ -95,7 +98,28 @@ def streams():
     both_ways("A scope with a stream", codes, {"device": ds.device, "stream": stream})
 
 
-def pools():
+@contextlib.contextmanager
+def without_us():
+    kind = concurrent.futures.ThreadPoolExecutor
+    ours, kind.submit = kind.submit, SUBMIT
+    yield
+    kind.submit = ours
+
+
+@contextlib.contextmanager
+def default_gpu():
+    ds.set_default_device(1)
+    yield
+    ds.set_default_device(None)
+
+
+@contextlib.contextmanager
+def patched():
+    with ds.patch_threads(), ds.device(1):
+        yield
+
+
+def pools(settings):
     jobs = size(500)
 
     def one_by_one(pool):
@@ -105,24 +129,21 @@ def pools():
     def all_at_once(pool):
         list(pool.map(lambda _: None, itertools.repeat(None, jobs)))
 
-    def measure(program, patched):
-        with concurrent.futures.ThreadPoolExecutor(2) as pool, ds.device(1):
-            patch = ds.patch_threads() if patched else None
-            seconds = call(lambda: program(pool))()
-            if patch:
-                patch.undo()
-        return seconds / jobs
+    def measure(program, setting):
+        with concurrent.futures.ThreadPoolExecutor(2) as pool, setting():
+            return call(lambda: program(pool))() / jobs
 
     for program in (one_by_one, all_at_once):
         contestants = {
-            "unpatched": lambda p=program: measure(p, False),
-            "patched": lambda p=program: measure(p, True),
+            name: functools.partial(measure, program, setting)
+            for name, setting in {"without us": without_us, **settings}.items()
         }
         title = f"An empty job in the standard pool, {program.__name__.replace('_', ' ')}"
-        report(title, race(contestants, 201), "us")
+        report(title, race(contestants, 101), "us")
 
 
 if __name__ == "__main__":
+    pools({"no GPU chosen": contextlib.nullcontext})  # first, because a choice patches for good
     scopes()
     streams()
-    pools()
+    pools({"a GPU scope": lambda: ds.device(1), "a default GPU": default_gpu, "patched": patched})

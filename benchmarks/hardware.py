@@ -46,6 +46,7 @@ def steps():
         yield f"Without {name}, a test must fail", arguments, {"TESTS_REMOVE": name}, 30, 1
     for name in ("scopes", "transfers", "throughput", "overlap", "pytorch"):
         yield f"Benchmark: {name}", ["-m", "benchmarks.gpu", name], {}, 60, 0
+    yield "Benchmark: serving", ["-m", "benchmarks.gpu_serving"], {}, 60, 0
 
 
 def run(arguments, variables, seconds):

@@ -33,6 +33,25 @@ async def threads_for_waits(gpus, count, timeout):
     return threads
 
 
+async def threads_for_leases(gpus, count):
+    pool, releases = ds.DevicePool("all", per_device=2), []
+
+    async def request():
+        async with pool.lease():
+            if len(releases) < 8:
+                releases.append(gpus.hold())
+
+    support.eventually(lambda: threading.active_count() == 1)
+    tasks = [asyncio.create_task(request()) for _ in range(count + 8)]
+    while pool.waiting < count or len(releases) < 8:
+        await asyncio.sleep(0)
+    threads = threading.active_count() - 1
+    for release in releases:
+        release.set()
+    await asyncio.wait(tasks)
+    return threads
+
+
 async def left_by_a_burst(cupy, count, nbytes):
     async def request():
         with ds.device(2, stream="new"):
@@ -54,6 +73,8 @@ def bounds(gpus):
     print("\nBounds, on simulated GPUs")
     print(f"  threads for {count} wait() calls on one busy stream: {waiting}")
     print(f"  threads after {count // 2} that timed out, while it is still busy: {timed_out}")
+    leased = asyncio.run(threads_for_leases(gpus, count // 2))
+    print(f"  threads while {count // 2} leases wait for four busy GPUs: {leased}")
     print(f"  after 200 requests at once: {streams} streams and {blocks} cached blocks")
 
 
@@ -94,7 +115,7 @@ def by_hand(waits):
 
 def leases():
     def guard():
-        return ds.DevicePool([1], per_device=2).lease
+        return ds.DevicePool([1], per_device=2, stream="new").lease
 
     count = size(500)
     contestants = {

@@ -83,6 +83,16 @@ def real():
     yield from support.cupy_gpus("simulated" if support.rehearsed_gpus() else "real")
 
 
+@pytest.fixture
+def torch_cuda(real):
+    """PyTorch's build for CUDA."""
+    real.need_kernels()
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch's build for CUDA")
+    return torch
+
+
 REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 

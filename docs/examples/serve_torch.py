@@ -39,7 +39,6 @@ class Server:
     async def predict(self, rows):
         """The scores, and the device that computed them."""
         async with self.pool.lease() as device:
-            # Both libraries are on the lease's stream, so their kernels are in order.
             x = torch.from_dlpack(prepare(rows))
             with torch.no_grad():
                 scores = self.replicas[device](x)

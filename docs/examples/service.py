@@ -4,30 +4,29 @@ Serve it from this folder with `uvicorn service:app`. With no GPU it uses the CP
 """
 
 import asyncio
+import contextlib
 from typing import Annotated
 
-from fastapi import Depends, FastAPI
-from fastapi.responses import JSONResponse
+from fastapi import Depends, FastAPI, HTTPException
 
 import devicestack as ds
 
-patch = ds.patch_threads()  # so that scopes reach FastAPI's own threads
 pool = ds.DevicePool("all", per_device=2)
 app = FastAPI()
+app.state.patience = 30  # seconds that a request waits for a place
 
 
 async def lease():
     """It must be `async def`: FastAPI runs a plain `def` in a context that it throws away."""
-    async with pool.lease(timeout=30) as device:
+    async with contextlib.AsyncExitStack() as exits:
+        try:  # only the entry, since an endpoint may raise a TimeoutError of its own
+            device = await exits.enter_async_context(pool.lease(app.state.patience))
+        except TimeoutError:
+            raise HTTPException(503, "Every GPU is busy. Try again later.") from None
         yield device
 
 
 Leased = Annotated[ds.Device, Depends(lease)]
-
-
-@app.exception_handler(TimeoutError)
-async def overloaded(request, error):
-    return JSONResponse({"detail": "Every GPU is busy. Try again later."}, status_code=503)
 
 
 @app.get("/load")
@@ -38,18 +37,14 @@ async def load():
 def infer(device):
     """Stands for your model. It calls CuPy directly, and knows nothing of scopes."""
     module = ds.get_array_module(device.xp.empty(0))
-    return {
-        "asked": str(device),
-        "landed": str(ds.get_device_from_array(module.zeros(16))),
-        "stream": module.cuda.get_current_stream().ptr if hasattr(module, "cuda") else None,
-    }
+    return {"asked": str(device), "landed": str(ds.get_device_from_array(module.zeros(16)))}
 
 
 @app.get("/async")
 async def async_endpoint(device: Leased):
-    result = infer(device)
-    await device.wait()  # other requests run here, on their own GPUs and streams
-    return {**infer(device), "stream_before": result["stream"]}
+    infer(device)
+    await device.wait()  # other requests run here, on their own GPUs
+    return infer(device)
 
 
 @app.get("/offloaded")

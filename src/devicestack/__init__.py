@@ -2,6 +2,7 @@
 
 import sys
 
+from ._core import thread as _thread
 from ._core.choice import as_device
 from ._core.device import Device, DummyDevice, cpu, gpu
 from ._core.resolve import (
@@ -55,6 +56,15 @@ _LAZY = {
     "._loader.per_worker": ("per_worker",),
     "._loader.sample": ("sample_rng",),
 }
+
+
+def _follow_threads() -> bool:
+    from ._threads.patch import follow_threads
+
+    return follow_threads()
+
+
+_thread.at_first_gpu.append(_follow_threads)
 
 
 def _publish(value: object) -> object:

@@ -11,12 +11,21 @@ from collections.abc import Callable
 from typing import Any
 
 
+def _running_trio() -> Any:
+    return sys.modules.get("trio") if asyncio._get_running_loop() is None else None
+
+
+async def next_turn() -> None:
+    """Let the loop's other tasks run."""
+    await (_running_trio() or asyncio).sleep(0)
+
+
 async def until(subscribe: Callable[[Callable[[], None]], bool], timeout: float | None) -> None:
     """Wait until another thread calls what `subscribe` is given, or the time is up.
 
     `subscribe` returns True if there is nothing left to wait for. Other tasks run even then.
     """
-    trio: Any = sys.modules.get("trio") if asyncio._get_running_loop() is None else None
+    trio = _running_trio()
     event = trio.Event() if trio else asyncio.Event()
     if trio:
         schedule = trio.lowlevel.current_trio_token().run_sync_soon
@@ -28,7 +37,7 @@ async def until(subscribe: Callable[[Callable[[], None]], bool], timeout: float 
             schedule(event.set)
 
     if subscribe(wake):
-        await (trio or asyncio).sleep(0)
+        await next_turn()
     elif trio:
         with trio.move_on_after(math.inf if timeout is None else timeout):
             await event.wait()

@@ -287,3 +287,31 @@ def test_async_with_names_the_cure(scope):
 
     with pytest.raises(TypeError, match="Use a plain `with"):
         work().send(None)
+
+
+def test_driver_that_has_no_contexts():
+    """On ROCm, CuPy's two calls about contexts always fail. Only they are stood in for."""
+    script = """
+        def unsupported():
+            raise RuntimeError("hipErrorNotSupported")
+        import cupy, devicestack as ds
+        cupy.cuda.driver.ctxGetCurrent = cupy.cuda.driver.ctxGetDevice = unsupported
+        cupy.cuda.runtime.setDevice(3)
+        for _ in range(2):
+            with ds.device(1):
+                with ds.device(2):
+                    pass
+                print(cupy.empty(1).device.id, end=" ")
+            print(cupy.empty(1).device.id, end=" ")
+    """
+    assert python(script, gpus=4) == "1 3 1 3"
+
+
+def test_stream_of_a_device(gpus):
+    assert ds.cpu().stream is None
+    device = ds.gpu(gpus[1])
+    with ds.device(device, stream="new"), ds.device("cpu"):
+        stream = device.stream
+        assert stream is None if gpus.kind == "virtual" else stream.ptr == gpus.streams()[gpus[1]]
+    assert gpus.kind == "virtual" or (stream.ptr != 0, device.stream.ptr) == (True, 0)
+    assert gpus.both() == (-1, 0)

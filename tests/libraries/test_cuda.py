@@ -101,15 +101,6 @@ def test_undo_inside_a_scope_gives_the_stream_back(simulated, cuda):
         assert (cuda.current_stream(1).cuda_stream, simulated.landed()) == (0, 1)
 
 
-@pytest.fixture
-def torch_cuda(real):
-    real.need_kernels()
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs PyTorch's build for CUDA")
-    return torch
-
-
 @pytest.mark.gpu
 def test_kernels_of_both_libraries_are_in_order_with_no_wait(real, torch_cuda):
     torch, cupy = torch_cuda, real.module

@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import itertools
+import sys
 import threading
 
 import pytest
@@ -227,3 +229,64 @@ def test_thread_that_is_older_than_the_virtual_gpus():
         with ds.testing.virtual_gpus(2, libraries="torch"), ds.device(1):
             assert pool.submit(lambda: torch.ones(1).cuda().device.index).result() == 1
         assert pool.submit(lambda: torch.ones(1).device.type).result() == "cpu"
+
+
+def test_tasks_that_interleave_their_own_blocks_on_one_device(steered, run):
+    async def own(gpu):
+        with ds.device(1):
+            with steered.own_scope(gpu):
+                await asyncio.sleep(0)
+                with ds.device(1):
+                    nested = steered.landed()
+                inside = steered.landed()
+            await asyncio.sleep(0)
+            return inside, nested, steered.landed()
+
+    async def main():
+        return await asyncio.gather(own(2), own(3), ds.device(1)(own)(0))
+
+    assert run(main()) == [(2, 1, 1), (3, 1, 1), (0, 1, 1)]
+    with ds.device(1):
+        assert steered.landed() == 1
+
+
+@pytest.mark.parametrize("when", ["resuming", "leaving"])
+def test_follower_that_raises_is_reported_and_stops_no_other(virtual, run, caplog, when):
+    heard, armed = [], []
+
+    def failing(device, stream):
+        if armed and (device is None) == (when == "leaving"):
+            raise KeyError(armed.pop())
+
+    async def main():
+        with ds.device(1):
+            armed.append("the follower's own error")
+            await asyncio.sleep(0)
+            inside = virtual.landed(), heard[-1]
+        return inside, heard[-1]
+
+    with ds.steer(failing, lambda device, stream: heard.append(device)):
+        assert run(main()) == ((1, ds.gpu(1)), None)
+    assert "the follower's own error" in caplog.text
+
+
+def test_thread_that_is_entering_a_scope_during_undo_is_let_go(virtual):
+    """`undo` runs on another thread, before each line of the entry in turn."""
+
+    def enter(moment):
+        heard, lines = [None], itertools.count()
+        steering = in_thread(ds.steer, lambda device, stream: heard.append(device))
+
+        def trace(frame, event, argument):
+            if event == "line" and next(lines) == moment:
+                in_thread(steering.undo)
+            return trace if frame.f_code.co_filename.endswith("steer.py") else None
+
+        sys.settrace(trace)
+        with ds.device(3):
+            sys.settrace(None)
+        steering.undo()
+        return heard[-1], next(lines)
+
+    outcomes = [in_thread(enter, moment) for moment in range(30)]
+    assert {last for last, _ in outcomes} == {None} and 0 < outcomes[-1][1] < 30

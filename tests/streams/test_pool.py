@@ -2,6 +2,8 @@
 
 import asyncio
 import collections
+import concurrent.futures
+import functools
 import gc
 import math
 import threading
@@ -9,7 +11,7 @@ import threading
 import pytest
 
 import devicestack as ds
-from support import WAIT, eventually, in_thread, need, values
+from support import WAIT, eventually, in_thread, need, python, values
 
 
 def is_idle(pool):
@@ -21,8 +23,9 @@ async def queued(pool, count):
         await asyncio.sleep(0)
 
 
-def test_lease_is_a_scope_for_the_least_busy_device(gpus, run):
-    pool, seen = ds.DevicePool("all", per_device=2), []
+@pytest.mark.parametrize("stream", [None, "new"])
+def test_lease_is_a_scope_for_the_least_busy_device(gpus, run, stream):
+    pool, seen = ds.DevicePool("all", per_device=2, stream=stream), []
     together = asyncio.Barrier(2 * gpus.count)
 
     async def request():
@@ -37,7 +40,8 @@ def test_lease_is_a_scope_for_the_least_busy_device(gpus, run):
 
     assert set(run(main())) == {(-1, 0)}
     assert sorted(each[:3] for each in seen) == sorted([(n, n, n) for n in range(gpus.count)] * 2)
-    assert gpus.kind == "virtual" or len({each[3] for each in seen} - {0}) == together.parties
+    has_streams = stream and gpus.kind != "virtual"
+    assert len({each[3] for each in seen} - {0}) == (together.parties if has_streams else 0)
     assert pool.devices == ds.try_all_gpus() and is_idle(pool)
 
 
@@ -200,7 +204,7 @@ def test_missing_gpu_loses_no_place():
 
 
 def test_slow_gpu_work_keeps_its_place_and_delays_no_other(cupy_gpus, run):
-    pool, holds = ds.DevicePool([cupy_gpus[1]], per_device=2), []
+    pool, holds = ds.DevicePool([cupy_gpus[1]], per_device=2, stream="new"), []
 
     async def slow():
         async with pool.lease():
@@ -209,7 +213,7 @@ def test_slow_gpu_work_keeps_its_place_and_delays_no_other(cupy_gpus, run):
     async def quick():
         async with pool.lease():
             array, expected = cupy_gpus.late_write()
-        return values(array) == expected
+            return values(array) == expected
 
     async def main():
         task = asyncio.create_task(slow())
@@ -222,8 +226,9 @@ def test_slow_gpu_work_keeps_its_place_and_delays_no_other(cupy_gpus, run):
     assert is_idle(pool)
 
 
-def test_cancelled_lease_ends_at_once_and_keeps_its_place_until_its_work_has(cupy_gpus, run):
-    pool = ds.DevicePool([cupy_gpus[1]])
+@pytest.mark.parametrize("stream", [None, "new"])
+def test_cancelled_lease_ends_at_once_and_keeps_its_place_for_its_work(cupy_gpus, run, stream):
+    pool = ds.DevicePool([cupy_gpus[1]], stream=stream)
 
     async def request(held):
         async with pool.lease():
@@ -243,8 +248,9 @@ def test_cancelled_lease_ends_at_once_and_keeps_its_place_until_its_work_has(cup
     eventually(lambda: is_idle(pool))
 
 
-def test_results_are_safe_on_any_stream_after_the_block(cupy_gpus, run):
-    pool = ds.DevicePool([cupy_gpus[1]])
+@pytest.mark.parametrize("stream", [None, "new"])
+def test_results_are_safe_on_any_stream_after_the_block(cupy_gpus, run, stream):
+    pool = ds.DevicePool([cupy_gpus[1]], stream=stream)
 
     def in_a_thread():
         with pool.lease():
@@ -265,6 +271,108 @@ def test_lease_sees_what_was_queued_before_it(cupy_gpus):
         weights, expected = cupy_gpus.late_write()
     with ds.DevicePool([cupy_gpus[1]]).lease():
         assert values(weights) == expected
+
+
+def test_leases_share_a_cached_array_that_has_only_just_been_queued(cupy_gpus, run):
+    pool, together = ds.DevicePool([cupy_gpus[1]], per_device=2), asyncio.Barrier(2)
+    cached = functools.cache(cupy_gpus.late_write)
+
+    async def request():
+        async with pool.lease():
+            await together.wait()
+            array, expected = cached()
+            await together.wait()
+            return values(array) == expected
+
+    async def main():
+        return await asyncio.gather(request(), request())
+
+    assert run(main()) == [True, True]
+
+
+def test_devices_narrows_the_choice_and_holds_up_nobody_else(gpus, run):
+    gpus.need(3)
+    pool, order = ds.DevicePool([1, 2]), []
+
+    async def request(name, devices):
+        async with pool.lease(devices=devices):
+            order.append((name, gpus.landed()))
+            await gates[name].wait()
+
+    async def main():
+        wishes = {"a": [2], "b": "cuda:2", "c": " ALL ", "d": None, "e": [2, 2]}
+        gates.update({name: asyncio.Event() for name in wishes})
+        tasks = [asyncio.create_task(request(*wish)) for wish in wishes.items()]
+        await queued(pool, 3)
+        for name in "acbde":
+            gates[name].set()
+            await tasks["abcde".index(name)]
+
+    gates = {}
+    run(main())
+    assert order == [("a", 2), ("c", 1), ("b", 2), ("d", 1), ("e", 2)] and is_idle(pool)
+
+
+@pytest.mark.parametrize("stream", [None, "new"])
+def test_closed_loop_holds_no_place(gpus, run, stream):
+    pool, loop = ds.DevicePool([gpus[1]], per_device=2, stream=stream), run.new_loop()
+
+    async def request():
+        async with pool.lease():
+            await loop.create_future()
+
+    async def failing():
+        await queued(pool, 3)
+        raise KeyError
+
+    def from_a_thread():
+        with pool.lease(WAIT):
+            return gpus.landed()
+
+    tasks = [loop.create_task(request()) for _ in range(5)]
+    with pytest.raises(KeyError):
+        loop.run_until_complete(failing())
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        waiter = threads.submit(from_a_thread)
+        eventually(lambda: pool.waiting == 4)
+        loop.close()
+        assert waiter.result() == gpus[1]
+    eventually(lambda: is_idle(pool))
+    with pool.lease(0):
+        for task in tasks:  # their exits come late, and must not free this place
+            task._log_destroy_pending = False
+            in_thread(task.get_coro().close)
+        assert sum(pool.busy.values()) == 1
+
+
+def test_ctrl_c_at_any_moment_loses_no_place():
+    """Python takes a signal as a function begins, and when one that is written in C returns."""
+    script = """
+        import contextvars, gc, itertools, sys, devicestack as ds
+        def lease(moment):
+            events = itertools.count()
+            def interrupt(frame, event, argument):
+                if event in ("call", "c_return") and next(events) == moment:
+                    raise KeyboardInterrupt
+            try:
+                sys.setprofile(interrupt)
+                with pool.lease(0):
+                    pass
+                sys.setprofile(None)
+            except KeyboardInterrupt:
+                pass
+            return next(events)
+        with ds.testing.virtual_gpus(2):
+            pool = ds.DevicePool([1])
+            total = min(lease(None), lease(None))
+            gc.freeze()
+            for moment in range(total):
+                contextvars.Context().run(lease, moment)
+                gc.collect()
+                assert (pool.busy, pool.waiting) == ({ds.gpu(1): 0}, 0), moment
+        print(total > 100)
+    """
+    assert python(script) == "True"
 
 
 def test_lease_inside_a_lease_is_an_error(virtual, run):
@@ -321,6 +429,14 @@ def test_one_lease_serves_one_block_at_a_time(virtual):
         (lambda: ds.DevicePool("all", 0), ValueError, "per_device"),
         (lambda: ds.DevicePool("all", 1.5), TypeError, "per_device"),
         (lambda: ds.DevicePool("all", True), TypeError, "per_device"),
+        (lambda: ds.DevicePool("all", stream="fresh"), ValueError, "'new'"),
+        (lambda: ds.DevicePool("all", stream=True), TypeError, "'new' or None"),
+        (lambda: ds.DevicePool("0,1").lease(devices=[]), ValueError, "empty"),
+        (lambda: ds.DevicePool("0,1").lease(devices=""), ValueError, "empty"),
+        (lambda: ds.DevicePool("0,1").lease(devices="1,2"), ValueError, "cuda:2, which is not in"),
+        (lambda: ds.DevicePool("0,1").lease(devices=[9]), ds.DeviceUnavailableError, "9"),
+        (lambda: ds.DevicePool("all").lease()(int), TypeError, "@pool.lease"),
+        (lambda: ds.DevicePool("all").lease(print), TypeError, "timeout"),
         (lambda: ds.DevicePool("all").lease(-1), ValueError, "timeout"),
         (lambda: ds.DevicePool("all").lease(math.nan), ValueError, "timeout"),
         (lambda: ds.DevicePool("all").lease("1"), TypeError, "timeout"),

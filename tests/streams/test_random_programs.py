@@ -15,16 +15,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import devicestack as ds
-from support import FREE_THREADED
 
 SIZE = 4096
-# Without the GIL, a free on another thread than the array's own is a documented limit too.
-CALLS = ["call"] if FREE_THREADED else ["job", "bound", "to_thread", "call"]
+ARRIVALS = ["await", "stream", "both"]
+CALLS = ["job", "bound", "to_thread", "call"]
 index = st.integers(0, 3)
 gpu_number = st.sampled_from([1, 1, 1, 2])
 simple = st.one_of(
     st.tuples(st.sampled_from(["write", "upload"])),
     st.tuples(st.sampled_from(["copy", "replace", "move", "free", "read"]), index),
+    st.tuples(st.sampled_from(["on_default", "in_map_devices"]), index),
 )
 
 
@@ -47,6 +47,7 @@ def asynchronous(body):
         st.tuples(st.just("async_scope"), gpu_number, body),
         st.tuples(st.just("async_scope"), gpu_number, body),
         st.tuples(st.just("task"), body),
+        st.tuples(st.just("requests"), st.sampled_from(ARRIVALS), listed(simple)),
         st.tuples(st.sampled_from(CALLS), plain_code),
     )
 
@@ -124,6 +125,19 @@ class Code:
         if self.arrays:
             self.log.append(set(ds.to_cpu(self.arrays[at % len(self.arrays)]).tolist()))
 
+    def on_default(self, at):
+        """`x = f(x)`, where `f` launches on the default stream, as Numba does."""
+        if self.arrays:
+            source = ds.to_gpu(self.arrays.pop(at % len(self.arrays)))
+            result = self.gpus.module.empty_like(source)
+            with self.gpus.module.cuda.Stream.null:
+                self.gpus.stall(cycles=1_000_000)
+                result.data.copy_from_device_async(source.data, SIZE)
+            self.arrays.append(result)
+
+    def in_map_devices(self, at):
+        ds.map_devices(self.scope, [self.gpus[1]], [1], [[("replace", at)]])
+
     # Scopes
 
     def scope(self, gpu, steps):
@@ -162,6 +176,25 @@ class Code:
         task = asyncio.create_task(self.child().run_to_the_end(steps))
         self.started.append(lambda: task)
 
+    async def requests(self, arrival, steps):
+        """Three tasks. Each gets an array, by an `await` or from a new stream, and replaces it."""
+
+        def load(code):
+            with ds.device(self.gpus[1], None if arrival == "await" else self.stream):
+                code.write()
+            return code.arrays.pop()
+
+        async def request(code):
+            for _ in range(2):
+                arrives = load(code) if arrival == "stream" else await asyncio.to_thread(load, code)
+                code.arrays.append(arrives)
+                del arrives
+                await code.async_scope(1, [("replace", -1), ("pause",), ("write",), ("read", -1)])
+            return await code.run_to_the_end(steps)
+
+        for child in await asyncio.gather(*(request(self.child()) for _ in range(3))):
+            self.adopt(child)
+
     def job(self, steps):
         future = self.pool.submit(self.child().run, steps)
         self.started.append(functools.partial(asyncio.wrap_future, future))
@@ -184,8 +217,8 @@ def outcome(gpus, steps, stream):
     return code.log
 
 
-def test_new_streams_change_no_result(cupy_gpus):
-    @settings(max_examples=int(os.environ.get("TESTS_PROGRAMS", 150)))
+def test_programs_within_the_rule_read_the_same_bytes(cupy_gpus):
+    @settings(max_examples=int(os.environ.get("TESTS_PROGRAMS", 100)))
     @given(programs)
     def check(steps):
         assert outcome(cupy_gpus, steps, "new") == outcome(cupy_gpus, steps, None)

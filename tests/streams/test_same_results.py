@@ -1,4 +1,4 @@
-"""Adding `stream="new"` to a correct program changes no result. These are the known ways to try."""
+"""The known ways in which `stream="new"` could give a program wrong data, within its rule."""
 
 import asyncio
 import gc
@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 import devicestack as ds
-from support import FREE_THREADED, WAIT, values
+from support import WAIT, in_thread, need, values
 
 
 @pytest.fixture
@@ -18,6 +18,169 @@ def scope(cupy_gpus):
 
 def assert_written(results):
     assert [values(array) for array, _ in results] == [expected for _, expected in results]
+
+
+def own_stream(gpus):
+    with ds.device(gpus[1]):
+        return gpus.module.cuda.Stream(non_blocking=True)
+
+
+def test_work_on_the_default_stream_is_in_order_both_ways(cupy_gpus, scope):
+    """Numba launches there, and so does a PyTorch that nobody steered."""
+    with scope:
+        array, expected = cupy_gpus.late_write()
+        with cupy_gpus.module.cuda.Stream.null:
+            copy = cupy_gpus.late_copy(array)
+        assert values(cupy_gpus.late_copy(copy)) == expected
+
+
+def test_scope_follows_one_that_closed_under_another_stream(cupy_gpus, scope):
+    with ds.device(cupy_gpus[1], stream=own_stream(cupy_gpus)), scope, scope:
+        array, expected = cupy_gpus.late_write()
+    with scope:
+        assert values(array) == expected
+
+
+def test_entry_exit_and_wait_leave_the_default_stream_alone(cupy_gpus, scope, run):
+    """Any call there would put the quick request behind the slow one."""
+
+    async def quick():
+        with scope as device:
+            array, expected = cupy_gpus.late_write()
+            await device.wait()
+            assert values(array) == expected
+        return array
+
+    async def slow(held):
+        with scope as device:
+            held.set_result(cupy_gpus.hold())
+            await device.wait()
+
+    async def main():
+        for _ in range(2):  # allocating from CUDA could wait, so fill each stream's pool first
+            await asyncio.gather(quick(), quick(), quick())
+        task = asyncio.create_task(slow(held := asyncio.Future()))
+        release = await held
+        for _ in range(2):
+            await quick()  # the second gets a stream whose last array was freed outside
+        overtaken = not task.done()
+        release.set()
+        await task
+        return overtaken
+
+    assert run(main())
+
+
+@pytest.mark.parametrize("made_on", ["the default stream", "a new stream"])
+def test_array_that_a_future_drops_after_the_step(cupy_gpus, scope, run, made_on):
+    load = (scope if made_on == "a new stream" else ds.device(cupy_gpus[1]))(cupy_gpus.late_write)
+
+    async def request():
+        x, expected = await asyncio.to_thread(load)
+        with scope:
+            x = cupy_gpus.late_copy(x)
+            await asyncio.sleep(0)
+            for _ in range(3):
+                assert_written([await asyncio.to_thread(load)])
+            return values(x) == expected
+
+    async def main():
+        return [await request(), *await asyncio.gather(*(request() for _ in range(4)))]
+
+    assert run(main()) == [True] * 5
+
+
+@pytest.mark.parametrize("freed", ["by the reader", "on another thread", "by the collector"])
+@pytest.mark.parametrize("bound", [None, 0])
+def test_array_that_passes_between_new_streams(cupy_gpus, scope, run, freed, bound, monkeypatch):
+    if bound is not None:  # no block is held, so its stream has to wait
+        monkeypatch.setattr(need("devicestack._backends.cuda.reuse"), "MAX_HELD", bound)
+
+    async def borrower():
+        with scope:
+            assert cupy_gpus.streams() == first
+            await meeting.wait()
+            await meeting.wait()
+            assert_written([cupy_gpus.late_write() for _ in range(3)])
+
+    async def main():
+        nonlocal first
+        with scope:
+            *box, expected = cupy_gpus.late_write()
+            first = cupy_gpus.streams()
+        other = asyncio.create_task(borrower())
+        await meeting.wait()
+        with scope:
+            copy = cupy_gpus.late_copy(box[0])
+            if freed == "by the collector":
+                box.append(box)
+                del box
+            else:
+                box.clear() if freed == "by the reader" else in_thread(box.clear)
+            in_thread(gc.collect)
+            await meeting.wait()
+            await other
+        return copy, expected
+
+    meeting, first = asyncio.Barrier(2), None
+    assert_written([run(main())])
+
+
+def test_array_of_a_given_stream_that_is_freed_in_a_new_one(cupy_gpus, scope):
+    stream = own_stream(cupy_gpus)
+    with ds.device(cupy_gpus[1], stream=stream):
+        x, expected = cupy_gpus.late_write()
+        with scope:
+            x = cupy_gpus.late_copy(x)
+            with stream:
+                assert_written([cupy_gpus.late_write()])
+        assert values(x) == expected
+
+
+def test_array_that_a_given_stream_reads_after_the_scope(cupy_gpus, scope):
+    stream = own_stream(cupy_gpus)
+    with ds.device(cupy_gpus[1], stream=stream):
+        with scope:
+            x, expected = cupy_gpus.late_write()
+        x = cupy_gpus.late_copy(x)
+    with scope:
+        assert_written([cupy_gpus.late_write()])
+    with ds.device(cupy_gpus[1], stream=stream):
+        assert values(x) == expected
+
+
+def test_held_blocks_come_back_and_temporaries_are_never_held(cupy_gpus, scope, run):
+    def used():
+        return ds.memory_stats(cupy_gpus[1]).used
+
+    async def main():
+        with scope as device:
+            before = used()
+            assert len({cupy_gpus.late_write()[0].data.ptr for _ in range(5)}) == 1
+            for give_back in (device.synchronize, lambda: ds.empty_cache(device)):
+                kept = cupy_gpus.late_write()
+                await asyncio.sleep(0)
+                del kept
+                assert used() > before
+                give_back()
+                cupy_gpus.module.empty(1)
+                assert used() == before
+
+    gc.collect()
+    run(main())
+
+
+def test_held_blocks_are_given_up_before_memory_runs_out(simulated):
+    cupy, pool = simulated.module, simulated.module.cuda.MemoryPool()
+    with ds.device(1):
+        pool.set_limit(3 << 19)
+    with cupy.cuda.using_allocator(pool.malloc), ds.device(1, stream="new"):
+        for _ in range(3):
+            with ds.device(1, stream="new"):
+                array = cupy.empty(1 << 20, "u1")
+                array.data.memset_async(1, array.nbytes)
+            assert pool.used_bytes() == 1 << 20
+            del array
 
 
 def test_tasks_that_outlive_their_scopes(cupy_gpus, scope, run):
@@ -88,7 +251,8 @@ def test_running_job_is_joined_when_it_ends_and_keeps_its_stream_till_then(cupy_
         meeting.wait()
         return future, cupy_gpus.streams()
 
-    with ds.ThreadPoolExecutor(1) as pool:
+    # CUDA itself would order the job with the default stream.
+    with ds.ThreadPoolExecutor(1) as pool, ds.device(cupy_gpus[1], own_stream(cupy_gpus)):
         future, its_streams = submit(depth)
         with scope, scope:
             assert cupy_gpus.streams() != its_streams
@@ -116,7 +280,7 @@ def test_inner_stream_of_a_decorated_generator(cupy_gpus, scope, run, kind):
         async def send(value):
             return steps.send(value) if kind == "generator" else await steps.asend(value)
 
-        with ds.device(cupy_gpus[1]):
+        with ds.device(cupy_gpus[1], own_stream(cupy_gpus)):
             assert_written([await send(None)])
             array, expected = cupy_gpus.late_write()
             assert values(await send(array)) == expected
@@ -126,9 +290,6 @@ def test_inner_stream_of_a_decorated_generator(cupy_gpus, scope, run, kind):
 
 @pytest.mark.parametrize("where", ["task", "job", "inner scope", "another GPU's scope"])
 def test_array_from_outside_that_is_freed_inside(cupy_gpus, scope, run, where):
-    if where == "job" and FREE_THREADED:
-        pytest.skip("the loop's thread would free it, which is a documented limit")
-
     async def request():
         array, expected = cupy_gpus.late_write()
         box = [array]
@@ -210,21 +371,25 @@ def test_inline_loaders_whose_transforms_have_streams_of_their_own(cupy_gpus, sc
 
 
 def test_no_hook_is_left_for_other_tasks_or_afterwards(cupy_gpus, scope, run):
-    hooks = cupy_gpus.module.cuda.memory_hook.get_memory_hooks
+    cuda = cupy_gpus.module.cuda
+    allocator = cuda.get_allocator()
+
+    def hooks():
+        return len(cuda.memory_hook.get_memory_hooks()) + (cuda.get_allocator() != allocator)
 
     async def inside(gate):
-        with scope:
+        with ds.device(cupy_gpus[1], stream=own_stream(cupy_gpus)), scope:
             await gate.wait()
-            return len(hooks())
+            return hooks()
 
     async def main():
         task = asyncio.create_task(inside(gate := asyncio.Event()))
         await asyncio.sleep(0)
-        beside = len(hooks())
+        beside = hooks()
         gate.set()
-        return beside, await task, len(hooks())
+        return beside, await task, hooks()
 
-    assert run(main()) == (0, 1, 0)
+    assert run(main()) == (0, 2, 0)
 
 
 @pytest.mark.parametrize("kind", ["generator", "coroutine"])

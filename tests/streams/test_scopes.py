@@ -183,11 +183,12 @@ def test_decorated_code_keeps_nothing_of_a_scope_that_it_once_ran_under(cupy_gpu
 
 
 def test_new_streams_are_reused(simulated):
-    before = simulated.machine.calls["streamCreate"]
+    with ds.device(3, stream="new"):
+        before = simulated.machine.calls["streamCreate"]
     for _ in range(50):
         with ds.device(3, stream="new"), ds.device(3, stream="new"):
             pass
-    assert simulated.machine.calls["streamCreate"] - before <= 2
+    assert simulated.machine.calls["streamCreate"] - before <= 1
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])

@@ -33,15 +33,20 @@ WAITS = {
         None,
         _SAME + "inner_stream_of_a_decorated_generator",
     ),
-    "the wait at a free": (
-        _CUDA + "loans.StreamLoan.freeing",
+    "a given stream's wait at a free": (
+        _CUDA + "reuse._BaseWaits.free_preprocess",
         None,
-        _SAME + "array_from_outside_that_is_freed_inside",
+        _SAME + "array_of_a_given_stream_that_is_freed_in_a_new_one",
     ),
-    "the wait at a block's reuse": (
-        _CUDA + "loans.StreamLoan.allocated",
+    "the holding of a freed block": (
+        _CUDA + "reuse.Guard.hold",
         None,
-        _SAME + "array_from_inside_that_is_freed_outside",
+        _SAME + "array_that_passes_between_new_streams",
+    ),
+    "the keeping apart of CuPy's own state": (
+        _CUDA + "unshare.install",
+        None,
+        "streams/test_real_cupy.py::test_random_numbers_are_those_of_one_stream",
     ),
     "a lease's wait for its work": (
         "devicestack._core.watch.Work.block",

@@ -3,7 +3,7 @@
 import threading
 
 import devicestack as ds
-from support import WAIT, python
+from support import WAIT, need, python
 
 
 def test_each_device_keeps_its_thread(gpus):
@@ -62,3 +62,38 @@ def test_forked_child_starts_threads_of_its_own():
             os._exit(ds.map_devices(int, ["cpu"])[0])
     """
     assert python(script, timeout=WAIT) == "0 0"
+
+
+def test_stream_that_a_call_used_is_not_the_next_ones(cupy_gpus):
+    ds.map_devices(lambda: cupy_gpus.module.cuda.Stream(non_blocking=True).use(), [cupy_gpus[1]])
+    assert ds.map_devices(cupy_gpus.streams, [cupy_gpus[1]]) == [(0, 0, 0, 0)]
+
+
+def test_calls_run_under_the_callers_pytorch_modes():
+    torch = need("torch")
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+
+    def forward():
+        y = layer(x)
+        return y.dtype, y.requires_grad, y.is_inference(), y.tolist(), torch.ones(1).device.type
+
+    def meddle():
+        torch.set_grad_enabled(False)
+        torch.set_autocast_enabled("cpu", True)
+        torch.set_default_device("meta")
+
+    def agree():
+        assert ds.map_devices(forward, ["cpu"]) == [forward()]
+
+    for _ in range(2):
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            agree()
+        with torch.autocast("cpu"):
+            agree()
+        with torch.inference_mode():
+            agree()
+            ds.map_devices(torch.ones(1).add_, ["cpu"], [1])
+        ds.map_devices(meddle, ["cpu"])
+        agree()
+        with torch.no_grad():
+            layer.weight += 1  # a cached cast of it is now out of date

@@ -4,8 +4,6 @@ so each case has a process of its own."""
 import asyncio
 import concurrent.futures
 import sys
-import threading
-import types
 
 import pytest
 
@@ -33,7 +31,7 @@ TRACERS = {
     """,
 }
 BESIDE_A_TRACER = """
-        import concurrent.futures, threading, warnings, support, devicestack as ds
+        import concurrent.futures, sys, threading, warnings, support, devicestack as ds
         warnings.simplefilter("error")
         gpus = support.Gpus("simulated")
         def look():
@@ -68,7 +66,32 @@ BESIDE_A_TRACER = """
             check(ds.Thread, ds.ThreadPoolExecutor)
             check(threading.Thread, concurrent.futures.ThreadPoolExecutor)
         with ds.device(3):
-            print(with_target(threading.Thread)[1::2])
+            inherits = getattr(sys.flags, "thread_inherit_context", False)
+            print(with_target(threading.Thread)[1::2] == (3 if inherits else 0, True))
+"""
+WITH_NO_SET_UP = """
+        import anyio.to_thread, asyncio, concurrent.futures, threading, warnings
+        import support, devicestack as ds
+        warnings.simplefilter("error")
+        gpus = support.Gpus("simulated")
+        def look():
+            return *gpus.both(), traced()
+        async def in_a_scope():
+            with ds.device(1):
+                return {await anyio.to_thread.run_sync(look), await asyncio.to_thread(look)}
+
+        if ORDER == "ours first":
+            with ds.device(2):
+                pass
+        start()
+        seen = [asyncio.run(in_a_scope())]
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(int).result()
+            ds.set_default_device(3)
+            seen.append(pool.submit(look).result())
+        (thread := threading.Thread(target=lambda: seen.append(look()))).start()
+        thread.join()
+        print(seen)
 """
 
 
@@ -77,11 +100,19 @@ BESIDE_A_TRACER = """
 def test_threads_and_jobs_get_our_scope_and_the_tracers(tracer, order):
     installed(tracer)
     script = f"{TRACERS[tracer]}\n        ORDER = {order!r}{BESIDE_A_TRACER}"
-    assert python(script, gpus=4) == "(0, True)"
+    assert python(script, gpus=4) == "True"
+
+
+@pytest.mark.parametrize("order", ["ours first", "theirs first"])
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_cuda_follows_beside_a_tracer_with_no_patch_threads(tracer, order):
+    installed(tracer), installed("anyio")
+    script = f"{TRACERS[tracer]}\n        ORDER = {order!r}{WITH_NO_SET_UP}"
+    assert python(script, gpus=4) == "[{(1, 1, True)}, (3, 3, True), (3, 3, True)]"
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-@pytest.mark.parametrize("order", ["ours first", "theirs first"])
+@pytest.mark.parametrize("order", ["ours first", "theirs first", "no patch_threads"])
 def test_django_view_under_a_synchronous_middleware(order, loop):
     installed("django"), installed("sentry_sdk"), installed(loop)
     script = f"""
@@ -140,9 +171,8 @@ def test_asgiref_in_both_directions(gpus, run):
     async def server():
         return await sync.sync_to_async(middleware)()
 
-    with ds.patch_threads():
-        expected = {(gpus[1], gpus[1])}, (-1, 0)
-        assert in_thread(middleware) == run(server()) == expected
+    expected = {(gpus[1], gpus[1])}, (-1, 0)
+    assert in_thread(middleware) == run(server()) == expected
 
 
 @pytest.mark.parametrize("decorated", [False, True])
@@ -159,31 +189,35 @@ def test_response_streamed_from_a_synchronous_generator(simulated, decorated):
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return (await client.get("http://127.0.0.1/")).text
 
-    with ds.patch_threads():
-        if decorated:
-            assert asyncio.run(main()) == "222"
-        else:
-            with pytest.warns(ds.ScopeWarning, match="streams a response, decorate the generator"):
-                asyncio.run(main())
+    if decorated:
+        assert asyncio.run(main()) == "222"
+    else:
+        with pytest.warns(ds.ScopeWarning, match="streams a response, decorate the generator"):
+            asyncio.run(main())
 
 
-def test_unknown_version_is_left_alone_with_a_warning(virtual, monkeypatch):
-    class WorkerThread:
-        def start(self):
-            pass
+def test_unknown_version_is_left_alone_with_a_warning():
+    script = """
+        import concurrent.futures, sys, threading, types, warnings, pytest, devicestack as ds
+        class WorkerThread:
+            def start(self):
+                pass
+        anyio, start = types.ModuleType("a later AnyIO"), WorkerThread.start
+        anyio.WorkerThread = WorkerThread
+        sys.modules["anyio._backends._asyncio"] = anyio
 
-    anyio, start = types.ModuleType("a later AnyIO"), WorkerThread.start
-    anyio.WorkerThread = WorkerThread
-    monkeypatch.setitem(sys.modules, "anyio._backends._asyncio", anyio)
-    with pytest.warns(RuntimeWarning, match="does not know this version of anyio"):
-        patch = ds.patch_threads()
-    with patch, ds.device(1), concurrent.futures.ThreadPoolExecutor() as pool:
-        assert (WorkerThread.start, pool.submit(virtual.both).result()) == (start, (1, 1))
+        before = threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit
+        with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
+            ds.patch_threads()
+        assert (threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit) == before
 
-    before = threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit
-    with pytest.raises(RuntimeWarning):  # these tests turn warnings into errors
-        ds.patch_threads()
-    assert (threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit) == before
+        with pytest.warns(RuntimeWarning, match="does not know this version of anyio"):
+            ds.patch_threads()
+        with ds.testing.virtual_gpus(2), ds.device(1):
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                print(WorkerThread.start is start, pool.submit(ds.current_gpu).result())
+    """
+    assert python(script) == "True cuda:1"
 
 
 @pytest.mark.parametrize("patched", [False, True])

@@ -91,6 +91,24 @@ def test_scope_default_and_stream_reach_the_job(gpus, patched, way):
     assert set(way(gpus.both)) == {(gpus[2], gpus[2])}
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_default_reaches_the_job_with_no_set_up(gpus, way):
+    for number in (2, 1):
+        ds.set_default_device(gpus[number])
+        assert set(way(gpus.both)) == {(gpus[number], gpus[number])}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_cuda_agrees_with_whatever_python_gives_the_job(gpus, way):
+    ds.set_default_device(gpus[3])
+    inherits = way is plain_thread and getattr(sys.flags, "thread_inherit_context", False)
+    copies = way in (to_thread, anyio_asyncio, anyio_trio, trio_threads)
+    expected = gpus[1] if inherits or copies else gpus[3]
+    with ds.device(gpus[1]):
+        ((named, landed),) = set(way(gpus.both))
+    assert named == landed and (named == expected or way is dask_threads)  # Dask's version decides
+
+
 @pytest.mark.parametrize(
     "kind", [concurrent.futures.ThreadPoolExecutor, multiprocessing.pool.ThreadPool]
 )
@@ -124,8 +142,9 @@ def test_other_context_variables_behave_as_they_did(virtual):
 
 
 def test_twice_and_undo_beside_another_librarys_patch(virtual, monkeypatch):
-    original, finders, calls = dict(vars(threading.Thread)), sys.meta_path.copy(), []
     with ds.device(1):
+        original, finders, calls = dict(vars(threading.Thread)), sys.meta_path.copy(), []
+        unpatched = plain_thread(virtual.landed)  # on Python 3.14, a thread may inherit the scope
         with ds.patch_threads():
             again = ds.patch_threads()
             again.undo(), again.undo()
@@ -136,7 +155,7 @@ def test_twice_and_undo_beside_another_librarys_patch(virtual, monkeypatch):
             with ds.patch_threads():
                 ours = threading.Thread.start
                 threading.Thread.start = lambda self: calls.append(ours(self))
-            assert (plain_thread(virtual.landed), len(calls)) == ([0], 1)
+            assert (plain_thread(virtual.landed), len(calls)) == (unpatched, 1)
 
 
 def test_library_threads_under_the_patch_touch_no_other_gpu():
@@ -247,7 +266,7 @@ def test_bare_greenlets_and_another_tracer(virtual):
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-def test_every_threaded_part_of_fastapi(simulated, patched, loop):
+def test_every_threaded_part_of_fastapi_with_no_set_up(simulated, loop):
     fastapi, uvicorn, httpx, _ = map(need, ("fastapi", "uvicorn", "httpx", loop))
     app, seen = fastapi.FastAPI(), []
 

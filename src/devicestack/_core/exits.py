@@ -21,7 +21,7 @@ from opcode import opmap, opname  # not lazily: generators close when nothing ca
 
 from .._checks import users_frame
 from .._errors import ScopeWarning
-from . import py311
+from . import abandoned, py311
 from .entry import close_anywhere, leave, owns, release
 from .stack import CLOSED, PAUSED, Frame, frames, variable
 from .thread import local
@@ -74,6 +74,7 @@ def _close_elsewhere(scope: Any, caller: FrameType, collected: bool) -> None:
     here = [frame for frame in entries if _moved_this_thread(frame)]
     frame = _find(reversed(entries + here), scope, caller, collected)
     if frame is None:  # it was entered in a task, whose loop restores the thread, or never
+        abandoned.close_for_reader(lambda top: _find(frames(top), scope, caller, collected=True))
         return
     if leave(frame):  # it is this context's after all: asgiref had copied another stack over it
         return
@@ -85,7 +86,7 @@ def _close_elsewhere(scope: Any, caller: FrameType, collected: bool) -> None:
         return
     if not was_paused and _moved_this_thread(frame):
         Context().run(release, frame)  # an inherited stack would put the frame's stream back
-        local.thread.match(variable.get())
+        local.thread.match_anyway(variable.get())
     _warn(_OTHER_CONTEXT)
 
 

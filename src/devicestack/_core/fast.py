@@ -29,25 +29,31 @@ _get, _set, _reset = variable.get, variable.set, variable.reset
 _cuda = _backends.cuda
 _plain_device, _plain_step = scope.device, Hook.step
 
+
+def _no_cuda(gpu: int | None = None) -> int:
+    """Stands for both calls below until CUDA has been seen to work, and in a forked child."""
+    return 0
+
+
 # Asking for the thread's CUDA context costs what asking for its GPU does, and also shows when it
 # has none. So these are CUDA's two calls, and the GPU of each context that has been seen.
-_context: Any = int
-_set_gpu: Any = int
+_context: Any = _no_cuda
+_set_gpu: Any = _no_cuda
 _gpu_of: dict[int, int] = {}
 
 
 def _learn(context: int, gpu: int | None) -> None:
     """The plain code has found that a thread with this context was on `gpu`."""
     global _context, _set_gpu
-    if gpu is not None:
-        _context, _set_gpu = _cuda.bare_calls()
+    if gpu is not None and (calls := _cuda.bare_calls()) is not None:
+        _context, _set_gpu = calls
         if context:
             _gpu_of[context] = gpu
 
 
 def _forget() -> None:
     global _context, _set_gpu
-    _context = _set_gpu = int  # harmless in a child, which has lost its GPUs
+    _context = _set_gpu = _no_cuda
     _gpu_of.clear()
 
 
@@ -132,7 +138,7 @@ def _is_only_a_gpu(undo: Undo, frame: Frame) -> bool:
         and undo.default_gpu == process.gpu
         and undo.streams is local.thread.streams
         and frame.own_stream is None
-        and _set_gpu is not int
+        and _set_gpu is not _no_cuda
     )
 
 

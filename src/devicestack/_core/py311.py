@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from contextvars import copy_context
+from contextvars import Context, copy_context
 
 from .stack import PENDING, Frame, variable
 
@@ -47,6 +47,12 @@ def keep_closed(frame: Frame) -> None:
     if _NEEDED and frame.state is not PENDING:
         frame.state = PENDING
         frame.token = variable.set(variable.get())
+
+
+def contexts_held_by(task: object) -> list[Context]:
+    """A task has no `get_context` yet. One that is written in Python keeps it as an attribute."""
+    held = getattr(task, "_context", None), *gc.get_referents(task)
+    return [each for each in held if type(each) is Context]
 
 
 def when_frame_suspends(frame: FrameType, action: Callable[[], object]) -> None:

@@ -7,8 +7,8 @@ this context's stack, and takes over its exit.
 from __future__ import annotations
 
 from . import loops
-from .entry import enter, owns
-from .stack import CLOSED, Frame, new_frame, new_root, variable, wanted
+from .entry import enter, go_back, owns, release
+from .stack import CLOSED, OPEN, PAUSED, Frame, new_frame, new_root, variable, wanted
 from .thread import followers, local
 
 TYPE_CHECKING = False
@@ -48,12 +48,28 @@ def use(device: Device) -> None:
         reopen(frame)
 
 
+def lift(frame: Frame) -> bool:
+    """Take the top frame off the stack and the thread. True if it is open, and `reopen` is due."""
+    variable.set(frame.parent)
+    frame.token = None
+    if frame.state is not OPEN:
+        frame.state = CLOSED
+        release(frame)
+        return False
+    frame.state = PAUSED
+    if frame.undo is not None:
+        go_back(frame.undo)
+    return True
+
+
 def reopen(old: Frame) -> None:
     """Open a copy of a frame on the present top, as this context's and this thread's own."""
     if old.scope is None:
         new = pass_through(variable.get())
     else:
         new = new_frame(variable.get(), old.scope, old.device, old.own_stream)
+    if followers:
+        new._notes = old.notes
     enter(new, old.owner)
     _retire(old, new)
 

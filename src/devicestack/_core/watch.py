@@ -2,24 +2,29 @@
 
 A stream finishes its work in order, so one thread serves every wait on it: it sleeps until the
 oldest is over, then the next. If more streams are busy than there are such threads, one more
-thread polls the rest, so a slow stream never delays another's wait.
+thread polls the rest, so a slow stream never delays another's wait. A thread that has nothing left
+to wait for lingers a little, because a busy server soon has more.
 """
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from .. import _backends
+from .._backends.cuda.capture import relaxed
 from .thread import local, on_gpu
 
 MAX_SLEEPERS = 32
 _POLL_SECONDS = 0.001
+_LINGER_SECONDS = 0.05
 
 
 class Work:
@@ -35,8 +40,16 @@ class Work:
     def block(self) -> None:
         """Block this thread until it has ended."""
         if not self.ended:
-            self.mark.synchronize()
+            with relaxed():
+                self.mark.synchronize()
             self.ended = True
+
+    def poll(self) -> bool:
+        """Whether it has ended. The thread must have a CUDA context."""
+        if not self.ended:
+            with relaxed():
+                self.ended = self.mark.done
+        return self.ended
 
     async def wait(self) -> None:
         from .._waiting import until
@@ -67,7 +80,9 @@ def queued_work(gpu: int, stream: Any = None) -> Work:
         stream = stream or owner.current(gpu)
         mark = owner.mark(gpu, stream, sleeping=True)
         thread = threading.get_ident() if owner.is_per_thread(stream) else None
-        return Work(gpu) if mark.done else Work(gpu, (gpu, stream.ptr, thread), mark)
+        work = Work(gpu, (gpu, stream.ptr, thread), mark)
+        work.poll()
+        return work
 
 
 class _Watcher:
@@ -76,12 +91,15 @@ class _Watcher:
         self._lines: dict[object, OrderedDict[Work, Callable[[], None]]] = {}
         self._unserved: dict[object, None] = {}  # the lines that have no sleeper, oldest first
         self._sleepers = 0
+        self._lingering: list[SimpleQueue[object]] = []  # each waits to be sent a line
         self._polling = False
 
     def add(self, work: Work, callback: Callable[[], None]) -> None:
         with self._lock:
             if work.line not in self._lines:
-                if self._sleepers < MAX_SLEEPERS:
+                if self._lingering:
+                    self._lingering.pop().put(work.line)
+                elif self._sleepers < MAX_SLEEPERS:
                     _start(self._sleep, work.line)
                     self._sleepers += 1
                 else:
@@ -98,18 +116,32 @@ class _Watcher:
             return line.pop(work, None) if line else None
 
     def _sleep(self, line: object) -> None:
-        while True:
+        inbox: SimpleQueue[object] = SimpleQueue()
+        while line is not None:
             with self._lock:
                 work = next(iter(self._lines.get(line, ())), None)
                 if work is None:
                     self._lines.pop(line, None)
-                    if not self._unserved:
-                        self._sleepers -= 1
-                        return
-                    line = next(iter(self._unserved))
-                    del self._unserved[line]
-                    continue
-            self._report(work, block=True)
+                    if self._unserved:
+                        line = next(iter(self._unserved))
+                        del self._unserved[line]
+                        continue
+                    self._lingering.append(inbox)
+            if work is None:
+                line = self._linger(inbox)
+            else:
+                self._report(work, block=True)
+
+    def _linger(self, inbox: SimpleQueue[object]) -> object:
+        """The next line to serve, or None if the thread is to end."""
+        with contextlib.suppress(Empty):
+            return inbox.get(timeout=_LINGER_SECONDS)
+        with self._lock:
+            if inbox not in self._lingering:  # a line was sent just as the time ran out
+                return inbox.get()
+            self._lingering.remove(inbox)
+            self._sleepers -= 1
+            return None
 
     def _poll(self) -> None:
         while True:
@@ -130,7 +162,7 @@ class _Watcher:
             local.thread.move(work.gpu)  # asking with no CUDA context would create one on GPU 0
             if block:
                 work.block()
-            elif not work.mark.done:
+            elif not work.poll():
                 return False
         except Exception as error:
             work.error = error

@@ -1,17 +1,27 @@
 """Other libraries. Each has one file here, named as its package is, which imports that package.
 
 The file gives `KIND`, the `Kind` of its arrays. If it also gives `followers(factories)`, `steer`
-takes its name. It is loaded only once the program has imported the library, or has named it.
+takes its name. If it gives `thread_state()` and `forget_thread_state()`, `map_devices` carries the
+library's modes. It is loaded only once the program has imported the library, or has named it.
 """
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 from .._errors import quote
 
 _FILES = [each.name for each in pkgutil.iter_modules(__path__)]
 NAMES = tuple(name for name in _FILES if name != "steer" and not name.startswith("_"))
+
+
+def offered(name: str) -> list[Any]:
+    """What the files of the libraries that the program has imported give under this name."""
+    imported = [each for each in NAMES if sys.modules.get(each) is not None]
+    files = [importlib.import_module(f"{__name__}.{each}") for each in imported]
+    return [getattr(file, name) for file in files if hasattr(file, name)]
 
 
 def read_name(name: str, valid: Sequence[str]) -> str:

@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from .._backends.local import ThreadLocal, per_thread
 from .._core.device import Device
+from .._core.stack import frames
+from .._core.thread import local
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def at_every_entry(follower: F) -> F:
+    """Have `steer` call this follower for each scope, even one for the device already in force."""
+    vars(follower)["at_every_entry"] = True
+    return follower
 
 
 class _Record:
     def __init__(self) -> None:
-        self.id: int | None = None  # of the device that was last in force
-        self.ours: Any = None  # the value that stands for it
-        self.users: dict[int | None, Any] = {}  # by device, what is put aside
+        self.unscoped: dict[Any, Any] = {}  # what is put aside for code outside any scope
+        # Where the value in force is put aside: a dictionary, and the key in it.
+        self.shelf = self.unscoped
+        self.key: tuple[_Record, Device | None] = self, None
+        self.ours: Any = None  # the value that stands for the device in force
 
 
 class Setting(ThreadLocal):
-    """A value that the user has set belongs to the device that was in force at the time.
+    """A value that the user has set belongs to the scope that was in force at the time.
 
-    It is put aside while another device is in force, and comes back with its own. So a user's
-    `with` block survives an `await`, and tasks on other devices never see it.
+    It is put aside while another scope is in force, and comes back with its own. So a user's `with`
+    block survives an `await`, tasks in other scopes never see it, and it ends with its scope.
     """
 
     record = per_thread(_Record)
@@ -28,11 +40,12 @@ class Setting(ThreadLocal):
     def follow(self, device: Device | None, ours: Any, swap: Callable[[Any], Any]) -> None:
         """`ours` stands for `device`. `swap` sets the library's value, and returns the old one."""
         record = self.record
-        id = None if device is None else device.id
-        if id == record.id:
+        scoped = (frame for frame in frames(local.thread.announced) if frame.scope is not None)
+        frame = None if device is None else next(scoped, None)
+        shelf, key = record.unscoped if frame is None else frame.notes, (record, device)
+        if shelf is record.shelf and key == record.key:
             return
-        found = swap(record.users.pop(id, ours))
-        if record.id is None or found != record.ours:
-            record.users[record.id] = found
-        record.id = id
-        record.ours = ours
+        found = swap(shelf.pop(key, ours))
+        if record.key[1] is None or found != record.ours:
+            record.shelf[record.key] = found
+        record.shelf, record.key, record.ours = shelf, key, ours

@@ -12,7 +12,7 @@ from .._arrays.kind import Kind, working_on
 from .._core.device import Device, DummyDevice, from_id
 from .._errors import DeviceUnavailableError
 from .._names.spelling import stand_ins
-from ._setting import Setting
+from ._setting import Setting, at_every_entry
 
 jax: Any = importlib.import_module("jax")
 
@@ -118,6 +118,7 @@ KIND = _Arrays()
 _default_device = Setting()
 
 
+@at_every_entry
 def _follow(device: Device | None, stream: Any) -> None:
     """JAX keeps streams of its own, so only the device is steered."""
     wanted = None if device is None else _device(device)

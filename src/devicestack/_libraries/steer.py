@@ -12,7 +12,7 @@ from typing import Any, cast
 from .._core import loops
 from .._core.device import Device, from_id
 from .._core.holding import Hold
-from .._core.stack import EMPTY, Frame, chosen_in, process, variable, wanted
+from .._core.stack import EMPTY, Frame, chosen_in, process, variable, wanted, worker
 from .._core.thread import ThreadState, followers, local, read_default
 from .._errors import quote, type_name
 from . import NAMES, read_name
@@ -32,7 +32,8 @@ def steer(*libraries: str | Follow, factories: bool = False) -> Hold:
     *libraries : {"torch", "jax"} or callable
         "torch" steers PyTorch's current CUDA device and stream, and "jax" JAX's default device.
         A function `f(device, stream)` is called on a thread whenever what is in force there
-        changes, with `None` for what is not chosen. If it raises, the scope is not entered.
+        changes, with `None` for what is not chosen. If it raises at an entry, the scope is not
+        entered. At an `await` or an exit, the logger `devicestack` reports the error.
     factories : bool
         Make `torch.ones(3)` and new modules follow too. On a GPU, that costs each of PyTorch's
         operations a few microseconds.
@@ -94,7 +95,7 @@ def _follow(function: Follow, undos: contextlib.ExitStack) -> None:
     followers.append(follower)
     undos.callback(follower.stop)
     undo = thread.snapshot()
-    thread.announce(variable.get())
+    thread.announce_or_raise(variable.get())
     if thread in follower.told:
         loops.restore_at_step_end(undo)
 
@@ -107,6 +108,7 @@ class _Follower:
 
     def __init__(self, function: Follow) -> None:
         self._function = function
+        self._at_every_entry = getattr(function, "at_every_entry", False)  # see `_setting`
         self._stopped = False
         # The last pair of each thread that has something chosen.
         self.told: weakref.WeakKeyDictionary[ThreadState, Any] = weakref.WeakKeyDictionary()
@@ -118,13 +120,16 @@ class _Follower:
 
     def __call__(self, top: Frame) -> None:
         thread = local.thread
+        # The thread is listed before `_stopped` is read. So `stop` on another thread either is
+        # seen here, or sees this thread, and then keeps the follower until this one is let go.
+        before = self.told.setdefault(thread, _NOTHING)
         pair = _NOTHING if self._stopped else _in_force(thread, top)
-        before = self.told.get(thread, _NOTHING)
-        if pair[0] is not before[0] or pair[1] is not before[1]:
+        has_changed = pair[0] is not before[0] or pair[1] is not before[1]
+        if has_changed or (self._at_every_entry and pair[0] is not None):
             self.told[thread] = pair  # first, so that a failure is followed by the way back
             self._function(*pair)
-            if pair[0] is None:
-                self.told.pop(thread, None)
+        if pair[0] is None:
+            self.told.pop(thread, None)
         if self._stopped and not self.told:
             with contextlib.suppress(ValueError):  # another thread was first
                 followers.remove(self)
@@ -133,7 +138,7 @@ class _Follower:
 
 
 def _in_force(thread: ThreadState, top: Frame) -> tuple[Device | None, Any]:
-    device = chosen_in(top)
+    device = chosen_in(top) or worker.device
     if device is None and process.id is not None:
         device = from_id(process.id)
     scoped = thread.scope_stream(wanted(top)) if thread.streams else None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .. import _backends
@@ -16,7 +17,7 @@ from .._backends.virtual.devices import virtual_libraries
 from .._core.device import Device, DummyDevice, from_id
 from .._core.streams import NewStream, ScopeStream
 from .._core.thread import local, on_gpu
-from ._setting import Setting
+from ._setting import Setting, at_every_entry
 
 torch: Any = importlib.import_module("torch")
 DeviceContext: Any = importlib.import_module("torch.utils._device").DeviceContext
@@ -148,10 +149,12 @@ _seen: dict[tuple[int, int], tuple[Any, Any]] = {}
 
 
 def _as_torch_stream(stream: Any, gpu: int) -> Any:
-    if not stream.ptr:
+    if stream.ptr <= 1:  # both handles mean the default stream
         return torch.cuda.default_stream(gpu)
     if (gpu, stream.ptr) not in _seen:
-        _seen[gpu, stream.ptr] = stream, torch.cuda.get_stream_from_external(stream.ptr, gpu)
+        # The class is all that PyTorch has before version 2.7.
+        adopt = getattr(torch.cuda, "get_stream_from_external", torch.cuda.ExternalStream)
+        _seen[gpu, stream.ptr] = stream, adopt(stream.ptr, gpu)
     return _seen[gpu, stream.ptr][1]
 
 
@@ -192,10 +195,15 @@ def _set_streams(wanted: list[ScopeStream]) -> None:
         if last.ordered_here:
             last.displaced.wait_stream(last.stream)
     for source in wanted[len(entered) :]:
-        stream = _as_torch_stream(source.stream, source.gpu)
+        is_pytorchs = isinstance(source.given, torch.Stream)
+        stream = source.given if is_pytorchs else _as_torch_stream(source.stream, source.gpu)
         displaced = torch.cuda.current_stream(source.gpu)
-        # The core keeps a new stream in order with CuPy's stream around it. PyTorch's may differ.
-        apart = isinstance(source, NewStream) and source.loan.enclosing.ptr != displaced.cuda_stream
+        # A new stream is in order with the default one, and with CuPy's stream around it.
+        # PyTorch's may be neither.
+        apart = isinstance(source, NewStream) and displaced.cuda_stream not in (
+            0,
+            source.loan.enclosing.ptr,
+        )
         torch.cuda.set_stream(stream)
         if apart:
             stream.wait_stream(displaced)
@@ -206,6 +214,7 @@ _Modes = tuple[tuple[int, Any], ...]  # device modes, each after its place among
 _default_device = Setting()
 
 
+@at_every_entry
 def _follow_factories(device: Device | None, stream: Any) -> None:
     # On the CPU a mode would slow every operation, and change nothing.
     modes = () if device is None or device.id < 0 else _modes_for(_backends.active, device.id)
@@ -235,6 +244,40 @@ def _swap_device_modes(new: _Modes) -> _Modes:
 
 def followers(factories: bool) -> list[Callable[[Device | None, Any], None]]:
     return [_follow_cuda, _follow_factories] if factories else [_follow_cuda]
+
+
+def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """The calling thread's modes. The result puts them in force for a block on another thread."""
+    gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    caches_casts = torch.is_autocast_cache_enabled()
+    casts = {
+        kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+        for kind in ("cpu", "cuda")
+    }
+
+    @contextlib.contextmanager
+    def in_force() -> Iterator[None]:
+        # Every mode is set, on or off, so none is left from an earlier call on this thread.
+        torch.set_autocast_cache_enabled(caches_casts)
+        for kind, (enabled, dtype) in casts.items():
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.autocast_increment_nesting()  # or the end of an inner block would empty the cache
+        try:
+            with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+                yield
+        finally:
+            torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()  # it holds copies of weights, which may be about to change
+
+    return in_force
+
+
+def forget_thread_state() -> None:
+    """Undo `set_default_device` and `set_stream` on this thread, which is in no `with` block."""
+    torch.set_default_device(None)
+    if torch.cuda.is_initialized() and (gpu := _backends.cuda.peek()) is not None:
+        torch.cuda.set_stream(torch.cuda.default_stream(gpu))
 
 
 def take_modes() -> list[Any]:

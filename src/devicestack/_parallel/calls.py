@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from .. import _backends
+from .. import _backends, _libraries
 from .._checks import check_callable
 from .._core.carry import Handoff
 from .._core.device import Device
@@ -25,7 +26,9 @@ def map_devices(
 ) -> list[T]:
     """Call `fn` once for each device, side by side, each call in its device's scope.
 
-    The threads are kept for later calls, because CuPy caches plans and handles by thread.
+    The threads are kept for later calls, because CuPy caches plans and handles by thread. Each
+    call runs under the caller's PyTorch modes (gradients, inference and autocast), and leaves no
+    mode, default device or current stream to the next.
 
     Parameters
     ----------
@@ -56,13 +59,23 @@ def map_devices(
     targets = device_list(devices)
     columns = [_column(at, each, len(targets)) for at, each in enumerate(per_device_args)]
     handoff = Handoff(contextvars.copy_context(), beside=True)
+    modes = [capture() for capture in _libraries.offered("thread_state")]
     # Only this function holds these, so that a traceback cannot tie their arrays into a cycle.
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
 
+    def call_in_modes(row: int) -> T:
+        with contextlib.ExitStack() as in_force:
+            for mode in modes:
+                in_force.enter_context(mode())
+            return fn(*[column[row] for column in columns])
+
     def call(row: int, device: Device) -> None:
         try:
-            results[row] = handoff.run(functools.partial(fn, *[c[row] for c in columns]), device)
+            try:
+                results[row] = handoff.run(functools.partial(call_in_modes, row), device)
+            finally:
+                _forget_thread_state()
         except BaseException as error:
             error.add_note(f"raised by map_devices on {_backends.label(device.id)}")
             if isinstance(error, MemoryError):  # a handler that retries still holds it
@@ -78,6 +91,15 @@ def map_devices(
     finally:
         results.clear()
         errors.clear()
+
+
+def _forget_thread_state() -> None:
+    """Undo what a call has set on its thread, which the next call will use."""
+    for forget in _libraries.offered("forget_thread_state"):
+        forget()
+    backend = _backends.active
+    if backend.has_context() and (streams := backend.streams()) is not None:
+        streams.forget_use()
 
 
 def _column(position: int, items: Any, count: int) -> list[Any]:

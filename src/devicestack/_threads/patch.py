@@ -1,6 +1,7 @@
-"""`patch_threads`: put patches on other code's threads and pools, and take them off again.
+"""Put the wrappers on other code's threads, pools and loops, and take them off again.
 
-`wrappers` has what each library needs.
+That happens when a program first chooses a GPU, and in `patch_threads`. `wrappers` has what each
+library needs.
 """
 
 from __future__ import annotations
@@ -8,19 +9,39 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+from .._core import loops
 from .._core.holding import Hold
 from . import greenlets
 from .importing import ImportWatcher
-from .wrappers import METHODS, Wrapper, methods_of
-
-_MODULES = (*METHODS, *greenlets.MODULES)
+from .wrappers import METHODS, Wrapper, carrying, methods_of
 
 
-def _patch_all(names: tuple[str, ...], undos: contextlib.ExitStack) -> None:
+def follow_threads() -> bool:
+    """Put the wrappers on for good, so that CUDA follows a scope or a default to any thread."""
+    if loops.enabled():
+        Hold(_change, [_wrap_libraries])
+    return loops.enabled()
+
+
+def _change(step: Callable[[contextlib.ExitStack], None], undos: contextlib.ExitStack) -> None:
+    step(undos)
+
+
+def _wrap_libraries(undos: contextlib.ExitStack) -> None:
+    _patch_when_imported(METHODS, undos)
+
+
+def _carry_scopes(undos: contextlib.ExitStack) -> None:
+    carrying.set()
+    undos.callback(carrying.clear)
     greenlets.follow(undos)
+    _patch_when_imported(greenlets.MODULES, undos)
+
+
+def _patch_when_imported(names: Collection[str], undos: contextlib.ExitStack) -> None:
     watcher = ImportWatcher(names, functools.partial(_patch_library, undos))
     undos.callback(watcher.stop)
     watcher.start()
@@ -38,7 +59,7 @@ def _patch_library(all_undos: contextlib.ExitStack, name: str, module: Any) -> N
             all_undos.push(undos.pop_all())
     except AttributeError as error:
         warnings.warn(
-            f"patch_threads() does not know this version of {name.partition('.')[0]} ({error}),"
+            f"devicestack does not know this version of {name.partition('.')[0]} ({error}),"
             " so scopes will not reach its threads. Give them functions made with bind().",
             RuntimeWarning,
             stacklevel=1,
@@ -81,19 +102,20 @@ def _wrap(undos: contextlib.ExitStack, owner: Any, name: str, wrapper: Wrapper) 
 
 
 def patch_threads() -> Hold:
-    """Make scopes reach every thread of the process. It is the application's call to make.
+    """Give scopes to the threads and jobs that Python gives none. It is the application's call.
 
     A `threading.Thread` then starts with the scopes of whoever calls `start`. A job gets its
-    submitter's in `concurrent.futures`, `multiprocessing.pool.ThreadPool`, AnyIO and Trio, and
-    greenlets keep their own GPU across a switch. An event loop is hooked when another thread gives
-    it work from a GPU scope. That holds for pools made earlier and libraries imported later. No
-    other context variable is carried, and it does not start CUDA.
+    submitter's in `concurrent.futures` and `multiprocessing.pool.ThreadPool`, and greenlets keep
+    their own GPU across a switch. That holds for pools made earlier and libraries imported later.
+    No other context variable is carried, and it does not start CUDA.
+
+    Threads that get a scope from Python or their library, as FastAPI's do, need no such call.
 
     Returns
     -------
     object
-        Its `undo()`, or the end of a `with`, takes the patches off again. After several calls
-        they stay on until each has been undone.
+        Its `undo()`, or the end of a `with`, stops the carrying. After several calls it goes on
+        until each has been undone.
 
     Warns
     -----
@@ -107,4 +129,4 @@ def patch_threads() -> Hold:
     ...     pool.submit(device_stack).result()
     (<Device cpu>,)
     """
-    return Hold(_patch_all, [_MODULES])
+    return Hold(_change, [_wrap_libraries, _carry_scopes])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 import sys
@@ -11,9 +10,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .._core.carry import Handoff
-from .._core.stack import EMPTY, variable
-from .._errors import DeviceUnavailableError
+from .._core.carry import Handoff, context_of, stack_in
+from .._core.stack import EMPTY, Frame, variable, wanted
+from .._core.thread import followers, local
+
+Run = Callable[[], None]
 
 
 class _Starting(threading.local):
@@ -40,8 +41,20 @@ def start_carrying(thread: threading.Thread, start: Callable[[], None], whole: b
     # Python 3.14's `Thread(context=...)` beats the caller's.
     own = getattr(thread, "_context", None) if sys.version_info >= (3, 14) else None
     own = own if isinstance(own, contextvars.Context) else None
-    whole = whole and own is None
-    handoff = Handoff(contextvars.copy_context() if whole else own)
+    if whole and own is None:
+        handoff = Handoff(contextvars.copy_context())
+        _start_around(thread, lambda: bare(start), functools.partial(_run_in_context, handoff))
+    else:
+        _start_around(thread, start, functools.partial(_run_in_scopes, Handoff(own)))
+
+
+def start_matched(thread: threading.Thread, start: Callable[[], None]) -> None:
+    """Call `start`, so that CUDA follows whatever the thread gets from Python: nothing is added."""
+    context = context_of(getattr(thread, "_target", None))
+    _start_around(thread, start, lambda run: _run_matched(stack_in(context), run))
+
+
+def _start_around(thread: threading.Thread, start: Run, around: Callable[[Run], None]) -> None:
     # `run` is replaced on the instance, so that a subclass's own is covered too.
     attributes, run = vars(thread), thread.run
     before = {"run": attributes["run"]} if "run" in attributes else {}
@@ -52,24 +65,39 @@ def start_carrying(thread: threading.Thread, start: Callable[[], None], whole: b
 
     def run_once(self: threading.Thread) -> None:
         put_back()
-        if whole:
-            handoff.run(functools.partial(_with_variables, contextvars.copy_context(), run))
-            return
-        variable.set(handoff.top)
-        with contextlib.suppress(DeviceUnavailableError):  # the thread may need no GPU
-            handoff.begin(handoff.top)
-        try:
-            run()
-        finally:
-            handoff.end()
+        around(run)
 
     # A bound method, as other libraries expect: Sentry calls its `__func__` with the thread.
     attributes["run"] = types.MethodType(run_once, thread)
     try:
-        bare(start) if whole else start()
+        start()
     except RuntimeError:
         put_back()
         raise
+
+
+def _run_in_context(handoff: Handoff, run: Run) -> None:
+    handoff.run(functools.partial(_with_variables, contextvars.copy_context(), run))
+
+
+def _run_in_scopes(handoff: Handoff, run: Run) -> None:
+    variable.set(handoff.top)
+    undo = handoff.begin(handoff.top, anyway=True)
+    try:
+        run()
+    finally:
+        handoff.end()
+        local.thread.restore_but_stay(undo)
+
+
+def _run_matched(top: Frame, run: Run) -> None:
+    if wanted(top) is None and not followers:
+        return run()
+    undo = local.thread.match_anyway(top)
+    try:
+        run()
+    finally:
+        local.thread.restore_but_stay(undo)
 
 
 def _with_variables(wrappers: contextvars.Context, run: Callable[[], None]) -> None:

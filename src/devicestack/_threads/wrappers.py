@@ -1,4 +1,9 @@
-"""What `patch_threads` does to each library. Each wrapper takes the original method first.
+"""The wrappers that go on other code's threads, pools and loops. Each takes the original first.
+
+They go on when a program first chooses a GPU. They then change no program's meaning: a thread or a
+job has the scopes and the default that Python gives it, and CUDA is made to follow those.
+`patch_threads()` uses the same wrappers, and adds `carrying`: a thread or a job that Python would
+give no scopes then gets its starter's or its submitter's.
 
 Tracers wrap the same methods, before us or after. So no wrapper here reads a signature or expects
 to see a particular function: it goes by an argument's position, and passes the rest on.
@@ -12,65 +17,125 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core import loops
-from .._core.carry import Job, runs_in_other_interpreters
-from .._core.stack import EMPTY, chosen_in, variable, wanted
-from .._core.thread import followers
-from .starting import bare, start_carrying, starting
+from .._core.carry import Job, context_of, runs_in_other_interpreters, stack_in
+from .._core.stack import Frame, chosen_in, process, variable, wanted
+from .._core.thread import followers, local
+from .starting import bare, start_carrying, start_matched, starting
 
 Method = Callable[..., Any]
 Wrapper = Callable[..., Any]
 
+carrying = threading.Event()  # set while `patch_threads()` is in force
+
 
 def _job(function: Any) -> Any:
+    """For a pool that copies its submitter's context, as AnyIO's and Trio's do."""
     return Job(function) if callable(function) and type(function) is not Job else function
 
 
-def _carrying(**positions: int) -> Wrapper:
-    """Makes jobs of these arguments, given by name or at that position."""
+def _standard_job(function: Any) -> Any:
+    """For a pool that gives its jobs no context. A job may bring its own, as `context.run`."""
+    if carrying.is_set() or context_of(function) is not None:
+        return _job(function)
+    if process.id is None or not callable(function) or type(function) is Job:
+        return function
+    return functools.partial(_on_the_default, function)
+
+
+def _on_the_default(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The worker may be older than the process's default, or than its latest change."""
+    undo = local.thread.match_anyway(variable.get())
+    try:
+        return function(*args, **kwargs)
+    finally:
+        local.thread.restore_but_stay(undo)
+
+
+def _queued(make_job: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a function that the pool calls exactly once, unless it drops it."""
+    return lambda function: job.queued() if type(job := make_job(function)) is Job else job
+
+
+def _making_jobs(**arguments: tuple[int, Callable[[Any], Any]]) -> Wrapper:
+    """Each argument, given by name or at its position, is replaced by what its function makes."""
 
     def wrapper(original: Method, /, *args: Any, **kwargs: Any) -> Any:
         listed = list(args)
-        for name, position in positions.items():
+        for name, (position, make_job) in arguments.items():
             if name in kwargs:
-                kwargs[name] = _job(kwargs[name])
+                kwargs[name] = make_job(kwargs[name])
             elif position < len(listed):
-                listed[position] = _job(listed[position])
+                listed[position] = make_job(listed[position])
         return bare(original, *listed, **kwargs)
 
     return wrapper
 
 
 def _start(start: Method, thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
-    if starting.workers or thread.ident is not None:
-        start(thread, *args, **kwargs)
+    begin = functools.partial(start, thread, *args, **kwargs)
+    if thread.ident is not None:
+        begin()  # raises the standard error
+    elif carrying.is_set() and not starting.workers:
+        start_carrying(thread, begin, whole=False)
     else:
-        start_carrying(thread, functools.partial(start, thread, *args, **kwargs), whole=False)
+        start_matched(thread, begin)
 
 
 def _submit(submit: Method, pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    carried = starting.workers or type(fn) is Job
-    if carried or not callable(fn) or runs_in_other_interpreters(pool):
-        return bare(submit, pool, fn, *args, **kwargs)
-    return bare(submit, pool, Job(fn, args, kwargs))
+    if not starting.workers and not runs_in_other_interpreters(pool):
+        fn = _queued(_standard_job)(fn)
+    return bare(submit, pool, fn, *args, **kwargs)
 
 
 def _map(map: Method, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
     """With `buffersize`, later jobs are submitted by whoever reads the results."""
-    if args and kwargs.get("buffersize") and not runs_in_other_interpreters(pool):
-        args = (_job(args[0]), *args[1:])
+    if args and kwargs.get("buffersize") and carrying.is_set():
+        if not runs_in_other_interpreters(pool):
+            args = (_job(args[0]), *args[1:])
     return map(pool, *args, **kwargs)
 
 
-def _hook_loop(call_soon_threadsafe: Method, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Django's `async_to_sync` sends a view to a loop in which no scope may ever be entered."""
-    context = kwargs.get("context")
-    top = variable.get() if context is None else context.get(variable, EMPTY)
-    chooses = wanted(top) is not None or (followers and chosen_in(top) is not None)
-    if chooses and not loops.is_hooked(loop):
-        loops.hook_of(loop)
-        if loops.is_hooked(loop):  # the hook may have wrapped this very method
-            return loop.call_soon_threadsafe(*args, **kwargs)
-    return call_soon_threadsafe(loop, *args, **kwargs)
+def _needs_a_hook(top: Frame) -> bool:
+    return wanted(top) is not None or bool(followers and chosen_in(top) is not None)
+
+
+def _hooking_the_loop(name: str) -> Wrapper:
+    """For a method that gives a loop work, in its caller's context.
+
+    Django's `async_to_sync` and Zarr send work to a loop in which no scope is ever entered. So does
+    `asyncio.run`, when it is called inside a scope.
+    """
+
+    def wrapper(original: Method, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not loops.is_hooked(loop) and _needs_a_hook(stack_in(kwargs.get("context"))):
+            loops.hook_of(loop)
+            if loops.is_hooked(loop):  # the hook may have wrapped this very method
+                return getattr(loop, name)(*args, **kwargs)
+        return original(loop, *args, **kwargs)
+
+    return wrapper
+
+
+def _hook_trio(run_sync_soon: Method, token: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`trio.from_thread.run` gives its task the context of the thread that sent it."""
+    if _needs_a_hook(variable.get()) and loops.enabled():
+        from .._core.loops.trio import running_hook
+
+        run_sync_soon(token, running_hook)
+    return run_sync_soon(token, *args, **kwargs)
+
+
+def _follow_copied_variables(copy: Method, /, *args: Any, **kwargs: Any) -> None:
+    """asgiref copies each context variable into the task or thread that is already running."""
+    before = variable.get()
+    copy(*args, **kwargs)
+    if (top := variable.get()) is not before and _needs_a_hook(top):
+        loops.restore_at_step_end(local.thread.match_anyway(top))
+
+
+def _loop_methods(owner: str) -> dict[str, Wrapper]:
+    names = "call_soon_threadsafe", "create_task"
+    return {f"{owner}.{name}": _hooking_the_loop(name) for name in names}
 
 
 # By module, what is wrapped once that has been imported.
@@ -82,23 +147,34 @@ METHODS: dict[str, dict[str, Wrapper]] = {
     },
     "multiprocessing.pool": {  # callbacks are jobs too: joblib submits each next batch from one
         "ThreadPool.__init__": bare,
-        "ThreadPool.apply_async": _carrying(func=1, callback=4, error_callback=5),
-        "ThreadPool._map_async": _carrying(func=1, callback=5, error_callback=6),
-        "ThreadPool.imap": _carrying(func=1),
-        "ThreadPool.imap_unordered": _carrying(func=1),
+        "ThreadPool.apply_async": _making_jobs(
+            func=(1, _queued(_standard_job)),
+            callback=(4, _standard_job),
+            error_callback=(5, _standard_job),
+        ),
+        "ThreadPool._map_async": _making_jobs(
+            func=(1, _standard_job), callback=(5, _standard_job), error_callback=(6, _standard_job)
+        ),
+        "ThreadPool.imap": _making_jobs(func=(1, _standard_job)),
+        "ThreadPool.imap_unordered": _making_jobs(func=(1, _standard_job)),
     },
-    "asyncio.base_events": {"BaseEventLoop.call_soon_threadsafe": _hook_loop},
-    "uvloop": {"Loop.call_soon_threadsafe": _hook_loop},
+    "asyncio.base_events": _loop_methods("BaseEventLoop"),
+    "uvloop": _loop_methods("Loop"),
+    "asgiref.sync": {"_restore_context": _follow_copied_variables},
     "anyio._backends._asyncio": {
         "WorkerThread.start": bare,
-        "AsyncIOBackend.run_sync_in_worker_thread": _carrying(func=1),
+        "AsyncIOBackend.run_sync_in_worker_thread": _making_jobs(func=(1, _job)),
     },
     # AnyIO's other back end uses this pool too.
-    "trio._core._thread_cache": {"ThreadCache.start_thread_soon": _carrying(fn=1)},
+    "trio._core._thread_cache": {
+        "ThreadCache.start_thread_soon": _making_jobs(fn=(1, _queued(_job)))
+    },
+    "trio._core._entry_queue": {"TrioToken.run_sync_soon": _hook_trio},
 }
 
 
 def methods_of(name: str, module: Any) -> dict[str, Wrapper]:
     if name.startswith("anyio") and not hasattr(module, "AsyncIOBackend"):  # AnyIO 3
-        return {"WorkerThread.start": bare, "run_sync_in_worker_thread": _carrying(func=0)}
+        to_thread = _making_jobs(func=(0, _job))
+        return {"WorkerThread.start": bare, "run_sync_in_worker_thread": to_thread}
     return METHODS.get(name, {})

@@ -15,6 +15,7 @@ import cupy
 import numpy
 
 from ..._data.location import order_of
+from . import reuse
 from .state import free_cached, pools_of
 from .streams import PER_THREAD
 
@@ -197,6 +198,7 @@ class CudaMemory:
         return sum(each.used_bytes() for each in pools), sum(each.free_bytes() for each in pools)
 
     def empty_cache(self, gpu: int) -> None:
+        reuse.let_go_now(gpu)
         free_cached(gpu)
 
 

@@ -15,7 +15,8 @@ import cupy
 def pools_of(gpu: int) -> list[Any]:
     """This GPU's part of CuPy's default pool, and of the pool in use if that is another."""
     found = []
-    in_use = getattr(cupy.cuda.get_allocator(), "__self__", None)
+    allocator = cupy.cuda.get_allocator()
+    in_use = getattr(getattr(allocator, "__wrapped__", allocator), "__self__", None)
     for pool in {cupy.get_default_memory_pool(), in_use}:
         # A pool has no attribute for its parts. They are in a tuple, or in CuPy 13 a dictionary.
         for parts in gc.get_referents(pool) if isinstance(pool, cupy.cuda.MemoryPool) else ():

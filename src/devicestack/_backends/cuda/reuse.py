@@ -1,0 +1,218 @@
+"""Keep CuPy from reusing a block of memory that another stream has yet to read.
+
+CuPy's pool hands a freed block straight back to the stream that allocated it. Where that stream,
+or the reader, is the default one, CUDA's own order makes this safe. Two cases are left:
+
+    with device(0, stream="new"):       with device(0, stream=mine):
+        x = load()                          x = load()
+    with device(0, stream="new"):           with device(0, stream="new"):
+        x = f(x)                                x = f(x)
+
+On the left, the old `x` goes back to the first stream, which another task may have borrowed by
+now. Its last reference can go anywhere: in a future, on another thread, or in the collector. So
+each block that a new stream allocates is wrapped, which shows us its free wherever that happens.
+The block is then *held* until the work that was queued at that moment has ended. Nothing waits.
+
+On the right, `x` was made before any new stream and has no wrapper. A memory hook sees its free,
+and makes `mine` wait.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cupy
+
+from . import events
+from .capture import relaxed
+
+if TYPE_CHECKING:
+    from .loans import Lender, Loan
+
+MAX_HELD = 256 << 20  # bytes on each GPU. Past that, streams wait so that blocks can be reused
+_thread_allocator = cupy.cuda.memory._get_thread_local_allocator
+_set_thread_allocator = cupy.cuda.memory._set_thread_local_allocator
+_guards: dict[int, Guard] = {}  # by the handle of each stream that is lent
+
+
+class _Block(NamedTuple):
+    pointer: Any  # CuPy's own. The pool gets the block back when nothing holds this
+    handle: int  # of the stream that allocated it
+    base: Any  # that stream's `Loan.base`, which may read the block after the scope
+
+
+class Guard:
+    """Holds the freed blocks of one GPU's new streams. It shares its lender's lock."""
+
+    def __init__(self, lender: Lender) -> None:
+        self._lender = lender
+        # It counts each time that any thread enters or leaves a new stream. A block that is made
+        # and freed by one thread in one turn is a temporary, which no other stream has seen.
+        self.turn = 0
+        self.temporary = 0  # the address of the temporary that is being freed
+        self._bases: dict[int, Any] = {}  # by the handle of each lent stream
+        self._dropped: list[_Block] = []  # held, with no marks yet
+        self._marked: list[_Block] = []  # held until `_marks` are reached
+        self._marks: list[Any] = []
+        self._held_bytes = 0
+        self._unfollowed: list[Any] = []  # bases that may still read a block that was let go
+
+    def lent(self, stream: Any) -> None:
+        _guards[stream.ptr] = self
+        while self._unfollowed:
+            events.order(self._lender.gpu, self._unfollowed.pop(), self._lender.meeting)
+
+    def taken_back(self, stream: Any) -> None:
+        del _guards[stream.ptr]
+        self._bases.pop(stream.ptr, None)
+        self._let_go_if_no_scope_is_open()
+
+    def enter(self, loan: Loan) -> Callable[[], None]:
+        """Watch this thread's memory while it is on the loan's stream. Call the result to stop."""
+        self._bases[loan.stream.ptr] = loan.base
+        self._next_turn()
+        displaced, hook = _thread_allocator(), None
+        if not isinstance(displaced, _Allocator):
+            _set_thread_allocator(_Allocator(cupy.cuda.get_allocator()))
+        if loan.base is not None:
+            hook = _BaseWaits(loan).__enter__()
+
+        def leave() -> None:
+            self._next_turn()
+            _set_thread_allocator(displaced)
+            if hook is not None:
+                hook.__exit__(None, None, None)
+
+        return leave
+
+    def _next_turn(self) -> None:
+        self.turn += 1
+        self.temporary = 0
+
+    def allocate(self, allocator: Any, size: int, stream: Any) -> Any:
+        if self._held_bytes and not stream.is_capturing():
+            self._let_go_of_what_was_read()
+        try:
+            pointer = allocator(size)
+        except cupy.cuda.memory.OutOfMemoryError:
+            self.let_go_now()
+            pointer = allocator(size)
+        owner = _Owner(self, _Block(pointer, stream.ptr, self._bases.get(stream.ptr)))
+        whole = pointer.mem
+        wrapped = cupy.cuda.UnownedMemory(whole.ptr, whole.size, owner, self._lender.gpu)
+        return cupy.cuda.MemoryPointer(wrapped, pointer.ptr - whole.ptr)
+
+    def hold(self, block: _Block) -> None:
+        """A block has been freed. This can run on any thread, so it makes no call of CUDA."""
+        with self._lender.lock:
+            self._dropped.append(block)
+            self._held_bytes += block.pointer.mem.size
+            self._let_go_if_no_scope_is_open()
+
+    def _let_go_if_no_scope_is_open(self) -> None:
+        """The next scope starts after those that have closed, and after `_unfollowed`."""
+        if not self._lender.lent:
+            blocks = self._take_all()
+            self._unfollowed = list({*self._unfollowed, *_bases_of(blocks)})
+            self._let_go(blocks)
+
+    def _let_go_of_what_was_read(self) -> None:
+        with self._lender.lock, relaxed():
+            while self._held_bytes:
+                if not self._marked:
+                    self._marked, self._dropped = self._dropped, []
+                    self._marks = self._mark_readers(self._marked)
+                if not self._marked or not all(mark.done for mark in self._marks):
+                    break
+                read, self._marked = self._marked, []
+                self._let_go(read)
+            if self._held_bytes > MAX_HELD:
+                self.let_go_now()
+
+    def let_go_now(self) -> None:
+        """Give the pool every held block, by making the streams that could reuse one wait."""
+        lender = self._lender
+        with lender.lock, relaxed():
+            if blocks := self._take_all():
+                owners = {lender.lent.get(block.handle, lender.meeting) for block in blocks}
+                for mark in self._mark_readers(blocks):
+                    for owner in owners:
+                        events.wait(lender.gpu, owner, mark)
+                self._let_go(blocks)
+
+    def _mark_readers(self, blocks: list[_Block]) -> list[Any]:
+        """A mark on each busy stream that may have been given one of these blocks to read."""
+        lender = self._lender
+        readers = lender.meeting, *lender.lent.values(), *_bases_of(blocks)
+        busy = [each for each in readers if not each.is_capturing() and not each.done]
+        return [events.mark(lender.gpu, each) for each in busy]
+
+    def _take_all(self) -> list[_Block]:
+        blocks, self._marked, self._dropped = self._marked + self._dropped, [], []
+        return blocks
+
+    def _let_go(self, blocks: list[_Block]) -> None:
+        for block in blocks:
+            self._held_bytes -= block.pointer.mem.size
+            self._lender.note_free(block.handle)
+
+
+def _bases_of(blocks: list[_Block]) -> set[Any]:
+    return {block.base for block in blocks if block.base is not None}
+
+
+def let_go_now(gpu: int) -> None:
+    """For `empty_cache`. The GPU is current."""
+    for guard in {guard for guard in list(_guards.values()) if guard._lender.gpu == gpu}:
+        guard.let_go_now()
+
+
+class _Allocator:
+    """Stands in for a thread's allocator while the thread is in a new stream."""
+
+    def __init__(self, allocator: Any) -> None:
+        self.__wrapped__ = allocator
+
+    def __call__(self, size: int) -> Any:
+        stream = cupy.cuda.get_current_stream()
+        guard = _guards.get(stream.ptr)
+        if guard is None or not size:
+            return self.__wrapped__(size)
+        return guard.allocate(self.__wrapped__, size, stream)
+
+
+class _Owner:
+    """Lives for as long as any array uses its block."""
+
+    __slots__ = ("_block", "_guard", "_thread", "_turn")
+
+    def __init__(self, guard: Guard, block: _Block) -> None:
+        self._guard = guard
+        self._block = block
+        self._turn = guard.turn
+        self._thread = threading.get_ident()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if is_finalizing():
+            return
+        if self._turn == self._guard.turn and self._thread == threading.get_ident():
+            self._guard.temporary = self._block.pointer.mem.ptr
+        else:
+            self._guard.hold(self._block)
+
+
+class _BaseWaits(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    """Makes a loan's base wait whenever this thread frees a block that may be the base's own."""
+
+    def __init__(self, loan: Loan) -> None:
+        self.name = f"devicestack {id(self)}"  # a thread cannot have two hooks of one name
+        self._loan = loan
+
+    def free_preprocess(self, device_id: int, mem_ptr: int, **_: int) -> None:
+        loan = self._loan
+        is_ours = device_id == loan.lender.gpu and mem_ptr != loan.lender.guard.temporary
+        if is_ours and not loan.stream.is_capturing():
+            events.order(device_id, loan.stream, loan.base)

@@ -1,0 +1,206 @@
+"""`Lease`: what `DevicePool.lease` returns, as a context manager and as a decorator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+from .._core import loops
+from .._core.decorators import (
+    DEFERRED,
+    awaitable_like,
+    check_decoratable,
+    kind_of_body,
+    wrap_deferred,
+)
+from .._core.device import Device
+from .._core.scope import Scope, device
+from .._core.steps import Steps, first_step
+from .._waiting import next_turn, until
+from .places import Places
+from .tenancy import JobShare, LeaseScope, Tenancy, is_inside_a_block
+
+F = TypeVar("F", bound=Callable[..., Any])
+# An event loop closes an abandoned async generator within this many turns of a `break`.
+_TURNS_TO_CLOSE = 10
+
+
+class Lease:
+    """It serves one block at a time, and any number of calls of a function that it decorates."""
+
+    def __init__(
+        self, places: Places, devices: list[Device], stream: str | None, timeout: float | None
+    ) -> None:
+        self._places = places
+        self._devices = devices
+        self._stream = stream
+        self._timeout = timeout
+        self._in_use = threading.Lock()
+        self._outlives_loops = False  # as a generator's does, which any thread may advance
+
+    def __enter__(self) -> Device:
+        with self._asking() as tenancy:
+            served = threading.Event()
+            if not tenancy.ask(served.set) and self._timeout != 0:
+                if loops.in_task():
+                    raise RuntimeError(
+                        "Every place is taken, and this lease would stop the event loop while it"
+                        " waits. Write `async with pool.lease()`, or put `@pool.lease()` directly"
+                        " above an `async def`."
+                    )
+                served.wait(self._timeout)
+            return self._open_scope(tenancy)
+
+    async def __aenter__(self) -> Device:
+        for _ in range(_TURNS_TO_CLOSE):  # that block may be a generator's, which was just dropped
+            if not is_inside_a_block(self._places):
+                break
+            await next_turn()
+        with self._asking() as tenancy:
+            await until(tenancy.ask, self._timeout)
+            return self._open_scope(tenancy)
+
+    # An exit waits for the GPU before it closes the scope, because every new stream that begins
+    # later waits for the work of a scope that has closed.
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            work = self._tenancy.end_block()
+            if not _is_interruption(error):
+                work.block()
+        finally:
+            self._end()
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            work = self._tenancy.end_block()
+            if not _is_interruption(error) and not work.ended:
+                await work.wait()
+        finally:
+            self._end()
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[Tenancy]:
+        """A tenancy that is ended if the entry fails, whether or not it has a place by then."""
+        if is_inside_a_block(self._places):
+            raise RuntimeError(
+                "This code runs inside a lease of the same pool, so waiting for another could"
+                " deadlock. Use the device that it has, get_device(), or lease after that block."
+            )
+        if not self._in_use.acquire(blocking=False):
+            raise RuntimeError("This lease is in use. Call pool.lease() for each block.")
+        self._tenancy = Tenancy(self._places, self._devices, self._stream)
+        try:
+            if not self._outlives_loops:
+                self._tenancy.end_with_the_loop()
+            yield self._tenancy
+        except BaseException:
+            self._end()
+            raise
+
+    def _open_scope(self, tenancy: Tenancy) -> Device:
+        if (leased := tenancy.open_scope()) is None:
+            raise TimeoutError(f"No place came free in {self._timeout} s: {self._places}")
+        return leased
+
+    def _end(self) -> None:
+        try:
+            self._tenancy.end()
+        finally:
+            self._in_use.release()
+
+    def _another(self, outlives_loops: bool = False) -> Lease:
+        lease = Lease(self._places, self._devices, self._stream, self._timeout)
+        lease._outlives_loops = outlives_loops
+        return lease
+
+    def __call__(self, function: F) -> F:
+        """Each call takes a place. A generator holds one from its first step to its last."""
+        if isinstance(function, (staticmethod, classmethod)):
+            return cast(F, type(function)(self(function.__func__)))
+        check_decoratable(function, "@pool.lease()")
+        kind = kind_of_body(function)
+        if kind is None:
+            return cast(F, functools.wraps(function)(_leased_call(self._another, function)))
+        leased = functools.wraps(function)(_LEASED[kind](self._another, function))
+        # This keeps the lease's scope to the body, on whichever thread takes each step.
+        return cast(F, device(None)(leased))
+
+
+def _is_interruption(error: BaseException | None) -> bool:
+    """A cancellation, a Ctrl-C or a generator's close, none of which may be kept waiting."""
+    return error is not None and not isinstance(error, Exception)
+
+
+Function = Callable[..., Any]
+NewLease = Callable[..., Lease]
+
+
+def _leased_call(new_lease: NewLease, function: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        lease = new_lease()
+        with lease:
+            result = function(*args, **kwargs)
+            if type(result) not in DEFERRED:
+                return result
+            # It has returned a generator or a coroutine, which now needs the place.
+            scope = cast(LeaseScope, lease._tenancy.scope)
+            share = cast(JobShare, scope._share_with_job())
+        scope.block = share.holder
+        return wrap_deferred(result, function, lambda: _StepsInPlace(scope, share))
+
+    return call
+
+
+class _StepsInPlace(Steps):
+    def __init__(self, scope: Scope, share: JobShare) -> None:
+        super().__init__(scope)
+        self._share = share
+
+    def close(self) -> None:
+        super().close()
+        self._share.release()
+
+
+def _leased_coroutine(new_lease: NewLease, function: Function) -> Function:
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        async with new_lease():
+            return await function(*args, **kwargs)
+
+    return coroutine
+
+
+def _leased_generator(new_lease: NewLease, function: Function) -> Function:
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        with new_lease(outlives_loops=True):
+            return (yield from function(*args, **kwargs))
+
+    return awaitable_like(function, generator)
+
+
+def _leased_async_generator(new_lease: NewLease, function: Function) -> Function:
+    async def generator(*args: Any, **kwargs: Any) -> Any:
+        async with new_lease(), contextlib.aclosing(function(*args, **kwargs)) as inner:
+            step = first_step(inner)
+            with contextlib.suppress(StopAsyncIteration):
+                while True:
+                    result = [await step]  # in a list, so that this frame lets go as it yields
+                    try:
+                        step = inner.asend((yield result.pop()))
+                    except GeneratorExit:
+                        raise
+                    except BaseException as error:
+                        step = inner.athrow(error)
+
+    return generator
+
+
+_LEASED: dict[type, Callable[[NewLease, Function], Function]] = {
+    types.CoroutineType: _leased_coroutine,
+    types.GeneratorType: _leased_generator,
+    types.AsyncGeneratorType: _leased_async_generator,
+}
