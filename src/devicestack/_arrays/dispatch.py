@@ -14,10 +14,10 @@ from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of, get_device_from_array
 from .._core.thread import on_gpu
 from .._data import tree as trees
-from .._data.holders import is_holder
 from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
 from . import move
+from .kind import Kind
 from .kinds import FOREIGN, is_gpu_array, kind_of
 from .transfer import to_device, with_own_copies
 
@@ -31,19 +31,22 @@ def get_array_module(*trees: object) -> Any:
     Parameters
     ----------
     *trees
-        Arrays, or trees of them.
+        Arrays, trees of them, or a `Device`.
 
     Returns
     -------
     module
-        `cupy` if they hold a GPU array, else `numpy`.
+        `cupy` if they hold a GPU array or are a GPU, else `numpy`.
 
     Examples
     --------
     >>> get_array_module([numpy.zeros(1)]).__name__
     'numpy'
+    >>> get_array_module(cpu()) is numpy
+    True
     """
-    if get_device_from_array(*trees) is DummyDevice:
+    names_gpu = any(isinstance(each, Device) and each is not DummyDevice for each in trees)
+    if not names_gpu and get_device_from_array(*trees) is DummyDevice:
         return import_numpy()
     return _backends.active.memory().module
 
@@ -54,7 +57,8 @@ def check_same_device(*trees: object, **named: object) -> Device:
     Parameters
     ----------
     *trees, **named
-        Arrays of any library, modules, or trees of them. Scalars go with any device.
+        Arrays of any library, modules, objects with `__to_device__`, or trees of them. Scalars go
+        with any device.
 
     Returns
     -------
@@ -129,19 +133,19 @@ def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         device = _shared_device(args, kwargs) or current()
-        inputs, shape = trees.flatten((args, kwargs), move.moves_whole)
+        inputs, shape = trees.flatten((args, kwargs), trees.moves_whole)
         given = args, kwargs
-        if device is not DummyDevice and any(map(is_holder, inputs)):
-            given = trees.rebuild(shape, with_own_copies(inputs, is_holder))  # `.to` works in place
+        if device is not DummyDevice and any(map(_may_move_in_place, inputs)):
+            given = trees.rebuild(shape, with_own_copies(inputs, _may_move_in_place))
         host_args, host_kwargs = moved = to_device(given, DummyDevice)
-        pairs = zip(inputs, trees.flatten(moved, move.moves_whole)[0], strict=False)
+        pairs = zip(inputs, trees.flatten(moved, trees.moves_whole)[0], strict=False)
         copies = {id(c): (x, c, _bytes_of(c)) for x, c in pairs if c is not x and _is_array(x)}
         with DummyDevice:
             result = function(*host_args, **host_kwargs)
         for original, copy, before in copies.values():
             if _bytes_of(copy) != before:
                 _overwrite(original, copy, device)
-        leaves, shape = trees.flatten([result], move.moves_whole)
+        leaves, shape = trees.flatten([result], trees.moves_whole)
         if any(id(leaf) in copies for leaf in leaves):  # as NumPy returns `out` itself
             own = [copies[id(leaf)][0] if id(leaf) in copies else leaf for leaf in leaves]
             result = trees.rebuild(shape, own)[0]
@@ -150,8 +154,12 @@ def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def _may_move_in_place(leaf: Any) -> bool:
+    return isinstance(move.classify(leaf), move.SelfMover)
+
+
 def _is_array(leaf: Any) -> bool:
-    return not (move.moves_itself(leaf) or is_holder(leaf)) and kind_of(leaf) is not None
+    return isinstance(move.classify(leaf), Kind)
 
 
 def _bytes_of(array: Any) -> Any:

@@ -14,7 +14,26 @@ from .._core.thread import on_gpu
 from .._errors import DeviceUnavailableError, type_name
 
 
-class Kind:
+class Mover:
+    """Moves one sort of leaf: the arrays of one library, or objects that have a method for it."""
+
+    def is_on(self, leaf: Any, device: Device, /) -> bool:
+        raise NotImplementedError
+
+    def obstacle(self, leaf: Any, target: Device, /) -> str | None:
+        """Why this leaf cannot be copied to `target`, and the cure. None if it can."""
+        raise NotImplementedError
+
+    def copy(self, leaf: Any, target: Device, /) -> Any:
+        """The leaf on `target`. An array gives a new one of the same library."""
+        raise NotImplementedError
+
+    def copy_all(self, leaves: Sequence[Any], target: Device, /) -> list[Any]:
+        """Call it through `move.move_all`, which logs the copies."""
+        return [self.copy(leaf, target) for leaf in leaves]
+
+
+class Kind(Mover):
     """By itself, the kind of an unknown library's arrays, which it can locate and cut but not copy.
 
     Every method leaves the thread's CUDA device as it found it.
@@ -41,7 +60,6 @@ class Kind:
             raise DeviceUnavailableError(reason)
 
     def obstacle(self, array: Any, target: Device) -> str | None:
-        """Why this array cannot be copied to `target`, and the cure. None if it can."""
         if self.library is None:
             where = _backends.label(self.locate(array).id)
             what = f"it is a {type_name(array)} on {where}, which devicestack does not copy."
@@ -60,10 +78,6 @@ class Kind:
         if type(array).__module__.startswith(("cupy", "devicestack")):
             return "Move it with its own methods, such as .get()."
         return "Convert it with cupy.from_dlpack first."
-
-    def copy(self, array: Any, target: Device) -> Any:
-        """A new array of the same library on `target`. Call it through `move.move`."""
-        raise NotImplementedError
 
     def cut(self, array: Any, rows: slice, axis: int = 0) -> Any:
         """Some rows, on the same device. `axis` is not negative."""

@@ -32,6 +32,9 @@ class _Host(Own):
     def locate(self, array: Any) -> Device:
         return DummyDevice
 
+    def is_on(self, array: Any, device: Device) -> bool:
+        return device is DummyDevice
+
     def obstacle(self, array: Any, target: Device) -> str | None:
         if target is DummyDevice or _backends.active.memory().holds(native(array.dtype)):
             return None
@@ -43,10 +46,14 @@ class _Host(Own):
     def copy(self, array: Any, target: Device, out: Any = None) -> Any:
         if target is DummyDevice:
             return array.copy(order="K") if out is None else import_numpy().copyto(out, array)
-        order = order_of(array) if out is None else "C"
-        plain = import_numpy().asarray(array, native(array.dtype), order)
         with on_gpu(target.id) as memory:
-            return memory.upload(plain, out)
+            return memory.upload(_plain(array, order_of(array) if out is None else "C"), out)
+
+    def copy_all(self, arrays: Sequence[Any], target: Device) -> list[Any]:
+        if target is DummyDevice:
+            return [array.copy(order="K") for array in arrays]
+        with on_gpu(target.id) as memory:  # one visit serves them all
+            return [memory.upload(_plain(array, order_of(array))) for array in arrays]
 
     def stack(self, arrays: Sequence[Any], out: Any = None) -> Any:
         first = arrays[0]
@@ -60,6 +67,11 @@ class _Host(Own):
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         return import_numpy().concatenate(arrays, axis)
+
+
+def _plain(array: Any, order: str) -> Any:
+    """A host array as a GPU can take it: contiguous, and in this machine's byte order."""
+    return import_numpy().asarray(array, native(array.dtype), order)
 
 
 class _Masked(_Host):

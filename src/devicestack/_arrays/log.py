@@ -16,6 +16,13 @@ from .kinds import FOREIGN, kind_of
 _logger = logging.getLogger("devicestack.transfers")
 
 
+def copying_each(arrays: Iterable[Any], target: Device) -> None:
+    """`copying`, with one message for each array."""
+    if _logger.isEnabledFor(logging.DEBUG):
+        for array in arrays:
+            copying([array], target)
+
+
 def copying(arrays: Iterable[Any], target: Device) -> None:
     """Call it before the copy, so that one which runs out of memory is reported too."""
     if not _logger.isEnabledFor(logging.DEBUG):

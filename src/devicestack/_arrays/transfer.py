@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from numbers import Number
@@ -15,12 +15,12 @@ from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
 from .._data import tree as trees
-from .._data.holders import is_holder, reachable
-from .._data.location import host_types, is_numpy_scalar
+from .._data.holders import PLAIN, is_holder, reachable
+from .._data.location import array_types, host_types, is_numpy_scalar
 from .._errors import InvalidDeviceError, quote, type_name
 from .._typing import Array, DeviceLike
-from .kinds import kind_of
-from .move import move, moves_itself, moves_whole, must_move, way_back
+from .kind import Mover
+from .move import SelfMover, classify, move_all, needs_copy
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -68,31 +68,53 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
     >>> to_device({"x": numpy.arange(2), "name": "a"}, "cpu")
     {'x': array([0, 1]), 'name': 'a'}
     """
-    target = existing(as_device(device))
-    leaves, shape = trees.flatten(tree, moves_whole)
-    if shape is None:
-        check_movable(tree)
-    if copy:
-        leaves = with_own_copies(leaves, is_holder)
-    moving = {
-        id(leaf): leaf
-        for at, leaf in enumerate(leaves)
-        if (copy or target is not DummyDevice or type(leaf) not in host_types)
-        and must_move(leaf, target, functools.partial(trees.path_of, shape, at, "tree"), copy)
-    }
-    if not moving and not copy:
-        release_sources()
-        return tree
-    moved: dict[int, Any] = {}
-    with contextlib.ExitStack() as undo, dropping_on_failure(moved, [target]):
-        for key, leaf in moving.items():
-            if is_holder(leaf):
-                undo.callback(way_back(leaf))
-            moved[key] = move(leaf, target)
-        release_sources()
-        result = trees.rebuild(shape, [moved.get(id(leaf), leaf) for leaf in leaves])
-        undo.pop_all()
-        return result
+    return Transfer(tree, existing(as_device(device)), copy).run()
+
+
+class Transfer:
+    """One tree on its way to one device. Making it checks every leaf, and copies nothing yet."""
+
+    def __init__(self, tree: Any, target: Device, copy: bool = False) -> None:
+        self._tree, self._target, self._copy = tree, target, copy
+        self._leaves, self._shape = trees.flatten(tree, trees.moves_whole)
+        if self._shape is None:
+            check_movable(tree)
+        if copy and not array_types.issuperset(map(type, self._leaves)):
+            self._leaves = with_own_copies(self._leaves, is_holder)
+        # The leaves that have to move, each once under its id, by what moves them.
+        self.pending: defaultdict[Mover, dict[int, Any]] = defaultdict(dict)
+        self.moved: dict[int, Any] = {}  # what has become of a leaf, under that leaf's id
+        self._classify()
+
+    def _classify(self) -> None:
+        target, copy, at = self._target, self._copy, 0
+
+        def path() -> str:
+            return trees.path_of(self._shape, at, "tree")
+
+        settled = PLAIN if copy or target is not DummyDevice else PLAIN | host_types
+        for at, leaf in enumerate(self._leaves):  # noqa: B007 (`path` reads it)
+            if type(leaf) not in settled:
+                mover = classify(leaf)
+                if needs_copy(leaf, mover, target, path, copy) and mover is not None:
+                    self.pending[mover][id(leaf)] = leaf
+
+    def run(self) -> Any:
+        """Move what is pending, and give the new tree. A failure keeps nothing."""
+        if not (self.pending or self.moved or self._copy):
+            release_sources()
+            return self._tree
+        moved, target = self.moved, self._target
+        with contextlib.ExitStack() as undo, dropping_on_failure(moved, [target]):
+            for mover, leaves in self.pending.items():
+                if isinstance(mover, SelfMover):
+                    for leaf in leaves.values():
+                        undo.callback(mover.way_back(leaf))
+                moved.update(zip(leaves, move_all([*leaves.values()], mover, target), strict=True))
+            release_sources()
+            result = trees.rebuild(self._shape, [moved.get(id(x), x) for x in self._leaves])
+            undo.pop_all()
+            return result
 
 
 def with_own_copies(leaves: list[Any], wanted: Callable[[Any], bool]) -> list[Any]:
@@ -163,8 +185,7 @@ def to_cpu(tree: Any, *, copy: bool = False) -> Any:
 def check_movable(value: object) -> None:
     """For a value that is a whole tree by itself."""
     is_number = isinstance(value, Number) or is_numpy_scalar(value)
-    has_method = moves_itself(value) or is_holder(value)
-    if not (value is None or is_number or has_method or kind_of(value)):
+    if not (value is None or is_number or classify(value)):
         raise TypeError(
             f"Cannot move {type_name(value)} {quote(value)}: it is no array, tree or number."
             " Give its class a __to_device__(device) method that returns it moved."

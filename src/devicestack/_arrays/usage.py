@@ -53,14 +53,20 @@ def placement(tree: object) -> dict[str, Device]:
     leaves, shape = trees.flatten(tree, trees.is_moved_by_to)
     found = {}
     for path, leaf in zip(trees.paths(shape), leaves, strict=True):
-        is_array = not holders.is_holder(leaf) and kind_of(leaf) is not None
-        for step, array in [("", leaf)] if is_array else holders.arrays_in(leaf, attributes=True):
+        for step, array in _arrays_in(leaf):
             try:
                 found[path + step] = device_of(array) or DummyDevice
             except DeviceError as error:
                 error.add_note(f"raised by placement for tree{path}{step}")
                 raise
     return found
+
+
+def _arrays_in(leaf: object) -> list[tuple[str, object]]:
+    itself: list[tuple[str, object]] = [("", leaf)] if kind_of(leaf) is not None else []
+    if itself and not holders.has_contents(leaf):
+        return itself
+    return list(holders.arrays_in(leaf, attributes=True)) or itself
 
 
 def memory_stats(device: DeviceLike = None) -> MemoryStats:

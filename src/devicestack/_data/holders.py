@@ -7,7 +7,7 @@ from _collections_abc import Mapping  # `collections.abc` would import all of `c
 from itertools import islice
 
 from .._errors import DeviceError
-from .location import array_types, is_numpy_scalar, locate
+from .location import array_types, is_numpy_scalar, is_sparse, locate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,8 +16,14 @@ if TYPE_CHECKING:
 
 PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes))
 _CODE = (type, type(sys), type(locate))  # classes, modules and functions
+_MappingProxy: Any = type(type.__dict__)
 # The search for strays only leads to a warning, so it gives up on a large object.
 _STRAY_SEARCH = 2000
+
+
+def moves_itself(value: object) -> bool:
+    """Whether it has a `__to_device__(device)` method."""
+    return type(value) not in array_types and hasattr(type(value), "__to_device__")
 
 
 def is_holder(value: object) -> bool:
@@ -48,7 +54,7 @@ def arrays_in(holder: Any, attributes: bool = False) -> Iterator[tuple[str, Any]
             for name, part in value.named_modules() if attributes else ():
                 found += [(f"{name}.{key}".lstrip("."), x) for key, x in vars(part).items()]
             found = [(f"{path}.{name}", x) for name, x in found]
-        yield from (pair for pair in found if _is_array(pair[1]))
+        yield from (pair for pair in found if is_array(pair[1]))
 
 
 def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
@@ -56,10 +62,28 @@ def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
     return (pair for pair in arrays_in(holder) if isinstance(pair[1], sys.modules["torch"].Tensor))
 
 
+def has_contents(leaf: object) -> bool:
+    """Whether a leaf is where the arrays inside it are."""
+    return _wraps_arrays(leaf) or is_holder(leaf)
+
+
+def contents(leaf: Any) -> list[tuple[str, Any]]:
+    """What tells where a leaf is, each after its path: the arrays inside it, or the leaf itself."""
+    if _wraps_arrays(leaf):
+        # A module has the method for the sake of attributes that its `.to` would leave behind.
+        return list(arrays_in(leaf, attributes=is_holder(leaf))) or [("", leaf)]
+    return list(tensors_of(leaf)) if is_holder(leaf) else [("", leaf)]
+
+
+def _wraps_arrays(value: object) -> bool:
+    """Whether it moves itself, and is no array that can say by itself where it is."""
+    return moves_itself(value) and not hasattr(type(value), "__dlpack_device__")
+
+
 def stray(leaf: object, target: int | None) -> str | None:
     """The path in `leaf` of an array that is not on `target`. Any array counts if that is None."""
     for path, value in reachable(leaf, limit=_STRAY_SEARCH):
-        if _is_array(value):
+        if is_array(value):
             try:
                 if locate(value) not in (None, target):
                     return path
@@ -68,9 +92,14 @@ def stray(leaf: object, target: int | None) -> str | None:
     return None
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
+    """Whether its class says that it is an array, of any library."""
+    if is_sparse(value):
+        return True
     has_protocol = hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack_device__")
-    return has_protocol and not is_numpy_scalar(value) and not isinstance(value, Mapping)
+    if not has_protocol or is_numpy_scalar(value):
+        return False
+    return not (isinstance(value, Mapping) or _wraps_arrays(value))
 
 
 def reachable(
@@ -84,7 +113,7 @@ def reachable(
     found, seen = [("", root)], {id(root)}
     for path, value in found:
         yield path, value
-        if isinstance(value, (*closed, *_CODE)) or (_is_array(value) and value is not root):
+        if isinstance(value, (*closed, *_CODE)) or (is_array(value) and value is not root):
             continue
         if limit is not None and len(found) > limit:
             continue
@@ -98,6 +127,8 @@ def _children(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
     deque = getattr(sys.modules.get("collections"), "deque", list)
     if isinstance(value, dict):
         items = list(islice(dict.items(value), limit))
+    elif isinstance(value, _MappingProxy):
+        items = list(islice(value.items(), limit))
     elif isinstance(value, (list, tuple, set, frozenset, deque)):
         items = list(islice(enumerate(value), limit))
     else:

@@ -49,6 +49,11 @@ def rebuild(node: Any, items: dict[str, Any]) -> Any:
     return new
 
 
+def is_group(value: object) -> bool:
+    """Whether it is a Zarr group: a mapping of arrays, as h5py's is, though it does not say so."""
+    return isinstance(value, getattr(sys.modules.get("zarr"), "Group", ()))
+
+
 def is_dataset(value: object) -> bool:
     """Whether it is xarray's `Dataset`, `DataTree` or `.data_vars`: a mapping with labels."""
     is_part = type(value).__name__ == "DataVariables"

@@ -74,6 +74,8 @@ def kind_of(node: object) -> str | None:
         return None if is_sparse(node) or nodes.is_labels(node) else _MAPPING  # DOK is a dict
     if isinstance(node, (list, tuple)):
         return _SEQUENCE
+    if nodes.is_group(node):
+        return _MAPPING
     if hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__"):
         return _RECORD
     argparse = sys.modules.get("argparse")
@@ -106,15 +108,21 @@ def is_moved_by_to(node: object) -> bool:
     return all(isinstance(x, sys.modules["torch"].Tensor) for _, x in holders.arrays_in(node))
 
 
+def moves_whole(node: object) -> bool:
+    """Whether a method of its own moves a container, which is then a leaf."""
+    if type(node) in _KINDS:
+        return False
+    return holders.moves_itself(node) or is_moved_by_to(node)
+
+
 def look_inside(tree: Any) -> tuple[list[Any], Shape]:
-    """`flatten`, with a holder's tensors in place of the holder. Its shape is only for paths."""
-    leaves, shape = flatten(tree, is_moved_by_to)
-    if array_types.issuperset(map(type, leaves)) or not any(map(holders.is_holder, leaves)):
+    """`flatten`, with each leaf's `contents` in its place. The shape is only for paths."""
+    leaves, shape = flatten(tree, moves_whole)
+    if array_types.issuperset(map(type, leaves)) or not any(map(holders.has_contents, leaves)):
         return leaves, shape
     found: dict[str, Any] = {}
     for path, leaf in zip(paths(shape), leaves, strict=True):
-        inside = holders.tensors_of(leaf) if holders.is_holder(leaf) else [("", leaf)]
-        found.update((path + step, value) for step, value in inside)
+        found.update((path + step, value) for step, value in holders.contents(leaf))
     return list(found.values()), Branch(tree, _FOREIGN, list(found), [None] * len(found))
 
 
@@ -128,10 +136,27 @@ def _visit(node: Any, is_leaf: Callable[[Any], bool] | None, out: list[Any], dep
             f"This tree contains itself or has more than {MAX_DEPTH} levels"
             f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
         )
-    keys = _keys(node, kind)
+    keys, first = _keys(node, kind), len(out)
     store = nodes.children(node) if kind == _FOREIGN else node
-    values = [getattr(node, key) for key in keys] if kind == _RECORD else [store[k] for k in keys]
-    return Branch(node, kind, keys, [_visit(value, is_leaf, out, depth + 1) for value in values])
+    children: list[Shape] = []
+    for key in keys:
+        child = getattr(node, key) if kind == _RECORD else store[key]
+        if type(child) in array_types:  # the commonest leaf is spared a call
+            out.append(child)
+            children.append(None)
+        else:
+            children.append(_visit(child, is_leaf, out, depth + 1))
+    if kind == _RECORD and _keeps_data_elsewhere(node, out[first:]):
+        out[first:] = [node]
+        return None
+    return Branch(node, kind, keys, children)
+
+
+def _keeps_data_elsewhere(record: Any, leaves: list[Any]) -> bool:
+    """Whether a record is an array whose fields hold none, as Zarr's is, with its data on disk."""
+    if not (holders.is_array(record) and hasattr(record, "shape")):
+        return False
+    return not any(holders.is_array(leaf) or holders.has_contents(leaf) for leaf in leaves)
 
 
 def _keys(node: Any, kind: str) -> Sequence[Any]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 from .._arrays import creation
 from .._arrays.kind import Kind, native
 from .._arrays.kinds import FOREIGN, GPU, HOST, MASKED, kind_of
-from .._arrays.move import move, moves_itself, moves_whole, must_move
+from .._arrays.move import move, must_move
 from .._arrays.rows import cut, shape_of, shares
 from .._arrays.transfer import dropping_on_failure, to_device, with_own_copies
 from .._checks import as_integer, import_numpy
@@ -20,7 +20,7 @@ from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of
 from .._data import tree as trees
-from .._data.holders import is_holder
+from .._data.holders import is_holder, moves_itself
 from .._data.location import is_numpy_scalar
 from .._errors import quote, type_name
 from .._hardware.lists import device_list
@@ -83,7 +83,7 @@ def split_and_load(
                 " Pass its arrays, or give each device the whole of it with replicate()."
             )
     sizes = {_length(x, axis, path, at): at for at, x in enumerate(leaves) if _has_rows(x)}
-    if not sizes or any(map(moves_itself, leaves)):
+    if not sizes:
         raise TypeError(
             f"array must be an array or a tree of arrays, not {type_name(array)} {quote(array)}"
         )
@@ -156,7 +156,7 @@ def replicate(tree: Any, devices: DevicesLike) -> list[Any]:
     False
     """
     targets = device_list(devices)
-    leaves, shape = trees.flatten(tree, moves_whole)
+    leaves, shape = trees.flatten(tree, trees.moves_whole)
     replicas: list[Any] = []
     with dropping_on_failure(replicas, targets):
         for target in targets:
@@ -310,7 +310,7 @@ def _is_rows(node: Any) -> bool:
 def _hides_rows(node: Any) -> bool:
     """Whether it holds arrays whose rows need not be its own: a module, or a sparse JAX array."""
     if trees.kind_of(node) is None:
-        return is_holder(node)
+        return is_holder(node) or moves_itself(node)
     # A PackedSequence interleaves its samples, and a TensorDict keeps a shape of its own.
     if hasattr(type(node), "batch_sizes") or hasattr(type(node), "__torch_function__"):
         return is_holder(node)
