@@ -147,8 +147,8 @@ def test_scipy(virtual):
     found, expected = ds.numpy_fallback(stats.ttest_1samp)(array, 0), stats.ttest_1samp(HOST, 0)
     assert (where(found.pvalue), type(found), list(found.df)) == (1, type(expected), [1, 1, 1])
     assert_array_equal(found.pvalue.get(), expected.pvalue)
-    with pytest.raises(ds.DeviceMismatchError, match=r"cannot move m: .*toarray"):
-        ds.check_same_device(m=sparse.csr_matrix(HOST), x=array)
+    with pytest.raises(ds.DeviceMismatchError, match=r"cannot move m: .*tocsr"):
+        ds.check_same_device(m=sparse.lil_matrix(HOST), x=array)
 
 
 def test_indexers_create_on_the_device(computing_gpus):

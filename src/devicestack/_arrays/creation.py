@@ -1,8 +1,7 @@
-"""Run NumPy's or CuPy's functions on a given device, the creation functions above all."""
+"""The functions of `xp` that take `device=`."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from .. import _backends
@@ -14,19 +13,8 @@ from .._core.thread import on_gpu
 from .._data.location import order_of
 from .kind import native
 from .kinds import is_gpu_array, is_host_array
+from .modules import run
 from .transfer import to_device
-
-
-def find(device: Device, path: str) -> Any:
-    found = import_numpy() if device.id < 0 else _backends.active.memory().module
-    return functools.reduce(getattr, path.split("."), found) if path else found
-
-
-def run(device: Device, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if device.id < 0:
-        return find(device, path)(*args, **kwargs)
-    with on_gpu(device.id):
-        return find(device, path)(*args, **kwargs)
 
 
 def _like(target: Device | None, path: str, model: Any, args: Any, kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
 from . import move
 from .kind import Kind
-from .kinds import FOREIGN, is_gpu_array, kind_of
+from .kinds import FOREIGN, SPARSE, is_gpu_array, kind_of
 from .transfer import to_device, with_own_copies
 
 P = ParamSpec("P")
@@ -163,6 +163,8 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _bytes_of(array: Any) -> Any:
+    if kind_of(array) is SPARSE:
+        return array.shape, [part.tobytes() for part in SPARSE.parts(array)]
     return (kind_of(array) or FOREIGN).host_view(array)[0].tobytes()
 
 
@@ -171,4 +173,9 @@ def _overwrite(array: Any, values: Any, device: Device) -> None:
         move.move(values, device, array)
         return
     with on_gpu(device.id):
-        array[...] = move.move(values, device)
+        if kind_of(array) is SPARSE:  # its number of entries may have changed, so it is refilled
+            attributes = vars(to_device(values, device)).copy()
+            vars(array).clear()
+            vars(array).update(attributes)
+        else:
+            array[...] = move.move(values, device)

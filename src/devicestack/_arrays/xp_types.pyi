@@ -1,4 +1,4 @@
-# What a type checker takes `xp` for: NumPy, with our own `device=`, and with `asnumpy`.
+# What a type checker takes `xp` for: NumPy, with our own `device=`, `scipy` and `asnumpy`.
 # The first definition of a name wins, so these come before NumPy's.
 
 from collections.abc import Sequence
@@ -55,6 +55,7 @@ ones_like: _Creates
 zeros: _FromShape
 zeros_like: _Creates
 linspace: Any  # it returns a pair if it is given retstep=True
+scipy: Any
 
 def asnumpy(a: ArrayLike, stream: Any = None, order: str = "C") -> NDArray[Any]: ...
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Number
 from typing import Any, TypeVar, overload
 
-from .._arrays import creation
+from .._arrays import modules
 from .._arrays.kind import Kind, native
 from .._arrays.kinds import FOREIGN, GPU, HOST, MASKED, kind_of
 from .._arrays.move import move, must_move
@@ -287,7 +287,7 @@ def _copy_into_place(column: Sequence[Any], axis: int, target: Device) -> Any:
     first = column[0]
     ends = [0, *itertools.accumulate(each.shape[axis] for each in column)]
     shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
-    whole = creation.run(target, "empty", (shape, native(first.dtype)), {})
+    whole = modules.run(target, "empty", (shape, native(first.dtype)), {})
     for each, (start, end) in zip(column, itertools.pairwise(ends), strict=True):
         if each.size:
             move(each, target, cut(whole, slice(start, end), axis))

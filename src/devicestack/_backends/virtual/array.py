@@ -62,15 +62,21 @@ def _on_host(name: str) -> Callable[..., Any]:
     return method
 
 
-class ndarray(NDArrayOperatorsMixin):
-    """An array on a virtual GPU."""
+class Resident:
+    """Something on a virtual GPU. `_data` is the host object that does its work."""
 
-    __slots__ = ("__weakref__", "_backend", "_data", "_gpu")
-    __array_priority__ = 100
+    __slots__ = ()
 
     _backend: VirtualBackend
     _data: Any
     _gpu: int
+
+
+class ndarray(Resident, NDArrayOperatorsMixin):
+    """An array on a virtual GPU."""
+
+    __slots__ = ("__weakref__", "_backend", "_data", "_gpu")
+    __array_priority__ = 100
 
     def __init__(self, shape: Any, dtype: Any = float, order: Any = "C") -> None:
         self._hold(numpy.empty(shape, dtype, order), backend().current(), backend())
@@ -230,10 +236,10 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a NumPy function as CuPy would run its own, on the current GPU."""
     if function in _CONVERTERS:
         return _convert(function, *args, **kwargs)
-    inputs: list[ndarray] = []
+    inputs: list[Resident] = []
     name = _name_of(function)
-    host_args = _unwrap(args, inputs, name)
-    host_kwargs = {key: _unwrap(value, inputs, name) for key, value in kwargs.items()}
+    host_args = unwrap(args, inputs, name)
+    host_kwargs = {key: unwrap(value, inputs, name) for key, value in kwargs.items()}
     if function in _QUESTIONS:
         return function(*host_args, **host_kwargs)
     gpus = sorted({each._gpu for each in inputs})
@@ -273,8 +279,9 @@ def contents(value: Any) -> Any:
     return value._data if isinstance(value, ndarray) else value
 
 
-def _unwrap(value: Any, inputs: list[ndarray], name: str) -> Any:
-    if isinstance(value, ndarray):
+def unwrap(value: Any, inputs: list[Resident], name: str) -> Any:
+    """An argument with host objects in place of virtual ones, which are added to `inputs`."""
+    if isinstance(value, Resident):
         inputs.append(value)
         return value._data
     if isinstance(value, numpy.ndarray):
@@ -283,12 +290,12 @@ def _unwrap(value: Any, inputs: list[ndarray], name: str) -> Any:
             " Move it with to_gpu()."
         )
     if isinstance(value, (list, tuple)):
-        items = [_unwrap(each, inputs, name) for each in value]
+        items = [unwrap(each, inputs, name) for each in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 
 
-def _wrap(result: Any, inputs: list[ndarray]) -> Any:
+def _wrap(result: Any, inputs: list[Resident]) -> Any:
     if isinstance(result, (numpy.ndarray, numpy.generic)):
         same = (each for each in inputs if each._data is result)  # out=, and += with it
         for each in same:

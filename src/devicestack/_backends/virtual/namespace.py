@@ -40,11 +40,7 @@ class _Callable:
             return call(
                 functools.partial(target, *contents(args[:models])), *args[models:], **kwargs
             )
-        if args and _is_refused(target, name, args):
-            raise TypeError(
-                f"Unsupported type: as in CuPy, {name} takes GPU arrays, not lists or numbers."
-                " Convert them with xp.asarray()."
-            )
+        refuse_plain_values(target, name, args)
         return call(target, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
@@ -58,6 +54,14 @@ class _Callable:
 
     def __repr__(self) -> str:
         return f"<virtual {self._target!r}>"
+
+
+def refuse_plain_values(target: Any, name: str, args: tuple[Any, ...]) -> None:
+    if args and _is_refused(target, name, args):
+        raise TypeError(
+            f"Unsupported type: as in CuPy, {name} takes GPU arrays, not lists or numbers."
+            " Convert them with xp.asarray()."
+        )
 
 
 def _is_refused(target: Any, name: str, args: tuple[Any, ...]) -> bool:
