@@ -1,14 +1,22 @@
-"""The array layer's own cost, on the CPU."""
+"""The array layer's own cost, on the CPU.
+
+With BENCHMARK_RELEASE set to the `src` folder of a release, `to_device` races that release's too.
+"""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
 
 import numpy
 
 import devicestack as ds
 
-from .harness import race, report, statement
+from .harness import free_runtime, race, report, statement
 
 
-def main():
-    names = {"numpy": numpy, "xp": ds.xp, "to_device": ds.to_device}
+def creation():
+    names = {"numpy": numpy, "xp": ds.xp}
     zeros = {
         "numpy.zeros(1)": statement("numpy.zeros(1)", names, 20_000),
         "xp.zeros(1), no scope": statement("xp.zeros(1)", names, 20_000),
@@ -16,21 +24,70 @@ def main():
     }
     report("Create an array", race(zeros, 61))
 
-    def walk(leaves):
-        tree = [{"x": numpy.zeros(1), "y": (numpy.zeros(1),)} for _ in range(leaves // 2)]
-        return statement("to_device(tree, 'cpu')", {**names, "tree": tree}, 50_000 // leaves)
 
-    walks = {f"{leaves:,} leaves": walk(leaves) for leaves in (1_000, 10_000)}
-    report("to_device on a tree that is in place; 10x is linear", race(walks, 21), "us")
+def nested(leaves):
+    return [{"x": numpy.zeros(1), "y": (numpy.zeros(1),)} for _ in range(leaves // 2)]
 
-    tree = [numpy.zeros(1) for _ in range(1_000)]
-    moves = {
-        "in place": statement("to_device(tree, 'cpu')", {**names, "tree": tree}, 20),
-        "copied": statement("to_device(tree, 'cpu', copy=True)", {**names, "tree": tree}, 10),
-        "to a virtual GPU": statement("to_device(tree, 0)", {**names, "tree": tree}, 2),
+
+def transfer(package, tree, arguments, number):
+    names = {"to_device": package.to_device, "tree": tree}
+    return statement(f"to_device(tree, {arguments})", names, number)
+
+
+def walks():
+    sizes = {f"{n:,} leaves": transfer(ds, nested(n), "'cpu'", 50_000 // n) for n in (1000, 10_000)}
+    report("to_device on a tree that is in place; 10x is linear", race(sizes, 21), "us")
+
+
+def load_release(folder):
+    """Another version of the package, under another name, so that one process can time both."""
+    file = Path(folder, "devicestack", "__init__.py")
+    spec = importlib.util.spec_from_file_location("released_devicestack", file)
+    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
+
+
+def moves():
+    flat = [numpy.zeros(1) for _ in range(1000)]
+    cases = {
+        "in place": (flat, "'cpu'", 20),
+        "in place, nested": (nested(1000), "'cpu'", 10),
+        "copied": (flat, "'cpu', copy=True", 10),
+        "to a virtual GPU": (flat, "0", 2),
     }
     with ds.testing.virtual_gpus(1):
-        report("to_device of 1,000 NumPy leaves", race(moves, 21), "us")
+        if not (folder := os.environ.get("BENCHMARK_RELEASE")):
+            times = race({name: transfer(ds, *case) for name, case in cases.items()}, 21)
+            report("to_device of 1,000 NumPy leaves", times, "us")
+            return
+        release = load_release(folder)
+        with release.testing.virtual_gpus(1):
+            for name, case in cases.items():
+                pair = {f"release {release.__version__}": release, "this tree": ds}
+                times = race({title: transfer(each, *case) for title, each in pair.items()}, 21)
+                report(f"to_device of 1,000 NumPy leaves, {name}", times, "us")
+
+
+def cached_calls():
+    cupy = free_runtime()
+    for title, code in (("one argument", "cached(8)"), ("a keyword too", "cached(8, dtype='f')")):
+        decorators = {
+            "cupy.memoize(for_each_device=True)": cupy.memoize(for_each_device=True),
+            "cache_per_device": ds.cache_per_device,
+        }
+        contestants = {}
+        for name, decorate in decorators.items():
+            names = {"cached": decorate(lambda size, dtype=None: size)}
+            contestants[name] = statement(code, names, 20_000, ds.gpu)
+        report(f"A cached call with {title}, over a CUDA that costs nothing", race(contestants, 41))
+
+
+def main():
+    creation()
+    walks()
+    moves()
+    cached_calls()
 
 
 if __name__ == "__main__":

@@ -27,6 +27,20 @@ def test_framework_ends_with_the_same_weights_on_any_devices(computing_gpus, ids
             assert_allclose(layer.bias, wanted.bias, rtol=1e-9)
 
 
+def test_deblurring_gives_one_result_on_every_device(computing_gpus):
+    ndimage = need("scipy.ndimage")
+    example = runpy.run_path(str(EXAMPLES / "deblur.py"))
+    scene, observed = example["photograph"](1.5)
+    assert_allclose(observed, ndimage.gaussian_filter(scene, 1.5, mode="wrap"), atol=0.01)
+    on_cpu = example["deblur"](observed, 1.5)
+    assert (on_cpu - scene).std() < 0.7 * (observed - scene).std()
+    for gpu in (computing_gpus[1], computing_gpus[2]):
+        with ds.device("cpu"):
+            sharp = example["deblur"](ds.to_gpu(observed, gpu), 1.5)
+        assert sharp.device.id == gpu
+        assert_allclose(ds.to_cpu(sharp), on_cpu, atol=1e-5)
+
+
 def test_pytorch_training_resumed_in_a_new_process_ends_with_the_same_weights(tmp_path):
     torch, _ = need("torch"), need("sklearn")
 
@@ -53,9 +67,14 @@ def test_resumed_training_equals_an_unbroken_run(computing_gpus):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("framework", "loss fell"), ("train", "limits this pass")]
+    ("name", "needs", "words"),
+    [
+        ("deblur", "scipy", "error fell"),
+        ("framework", "numpy", "loss fell"),
+        ("train", "tqdm", "limits this pass"),
+    ],
 )
-def test_example_runs_as_a_program(name, words):
-    need("tqdm")
+def test_example_runs_as_a_program(name, needs, words):
+    need(needs)
     script = f"import runpy; runpy.run_path({str(EXAMPLES / name)!r} + '.py', run_name='__main__')"
     assert words in python(script, CUDA_VISIBLE_DEVICES="")

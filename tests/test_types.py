@@ -36,11 +36,17 @@ def name(x: Any, *, digits: int) -> str:
     return ""
 
 
+@ds.cache_per_device
+def label(size: int) -> str:
+    return ""
+
+
 async def build(device: ds.DeviceLike = None) -> None:
     scope: ds.Scope = ds.device(device)
     with scope as found, found as again:
         assert_type(again, ds.Device)
         await found.wait()
+    assert_type(await ds.to_cpu_async({"a": Layer(1)}), dict[str, Layer])
 
 
 for spec in (1, "cpu", None, ds.gpu(1), ds.DeviceSpec(), numpy.int64(1)):
@@ -61,6 +67,10 @@ assert_type(xp.asarray([1], device="cuda:1"), NDArray[Any])
 assert_type(ds.xp.random.default_rng(), numpy.random.Generator)
 assert_type(ds.replicate(Layer(1), "0,1"), list[Layer])
 assert_type(next(iter(ds.DeviceLoader[Layer]([]))), Layer)
+assert_type(label(1), str)
+label.cache_clear()
+assert_type(ds.claim_gpu("0-3"), ds.Device)
+assert_type(xp.scipy.ndimage.zoom(host, 2), Any)
 untyped = ds.DeviceLoader([1])
 assert_type(next(iter(untyped)), Any)
 

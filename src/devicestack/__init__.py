@@ -39,13 +39,17 @@ _LAZY = {
         "try_all_gpus",
         "try_gpu",
     ),
+    "._hardware.claims": ("claim_gpu",),
     "._hardware.lists": ("resolve_devices",),
     "._hardware.memory": ("MemoryInfo", "emptiest_gpu", "memory_info"),
     "._threads.bound": ("bind",),
     "._threads.patch": ("patch_threads",),
     "._threads.pool": ("Thread", "ThreadPoolExecutor"),
     "._arrays.namespace": ("xp",),
-    "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
+    "._arrays.dispatch": ("check_same_device", "get_array_module"),
+    "._arrays.fallback": ("numpy_fallback",),
+    "._arrays.cache": ("cache_per_device",),
+    "._arrays.fetch": ("to_cpu_async",),
     "._arrays.seeding": ("seed_all",),
     "._arrays.usage": ("MemoryStats", "empty_cache", "memory_stats", "placement"),
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
@@ -82,11 +86,15 @@ sys.modules[f"{__name__}._core.hardware"] = sys.modules[__name__]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import testing as testing
-    from ._arrays.dispatch import check_same_device, get_array_module, numpy_fallback
+    from ._arrays.cache import cache_per_device
+    from ._arrays.dispatch import check_same_device, get_array_module
+    from ._arrays.fallback import numpy_fallback
+    from ._arrays.fetch import to_cpu_async
     from ._arrays.namespace import xp
     from ._arrays.seeding import seed_all
     from ._arrays.transfer import to_cpu, to_device, to_gpu
     from ._arrays.usage import MemoryStats, empty_cache, memory_stats, placement
+    from ._hardware.claims import claim_gpu
     from ._hardware.gpus import (
         DeviceInfo,
         check_cuda_available,
@@ -150,8 +158,10 @@ __all__ = [
     "ThreadPoolExecutor",
     "as_device",
     "bind",
+    "cache_per_device",
     "check_cuda_available",
     "check_same_device",
+    "claim_gpu",
     "cpu",
     "current_gpu",
     "device",
@@ -184,6 +194,7 @@ __all__ = [
     "split_and_load",
     "steer",
     "to_cpu",
+    "to_cpu_async",
     "to_device",
     "to_gpu",
     "try_all_gpus",

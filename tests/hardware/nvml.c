@@ -1,6 +1,7 @@
 /* A stand-in for NVML, set through the environment:
  *   NVML_GPUS   how many GPUs there are
  *   NVML_MIG    the MIG mode of the last one; unset, none supports MIG
+ *   NVML_MIXED  1 if each GPU is of another model
  *   NVML_FAIL   the name of a call that fails, with NVML_STATUS
  * GPU i has the UUID GPU-ab<i>00000-..., and 1000 * (i + 1) bytes free. Its PCI bus is NVML_GPUS - i,
  * which is the reverse of simgpu's order. Calls outside init and shutdown fail, as NVML's do. */
@@ -45,6 +46,16 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *address, void **handle) {
     BEGIN;
     if (sscanf(address, "%*x:%x", &bus) != 1) return INVALID_ARGUMENT;
     return nvmlDeviceGetHandleByIndex_v2(number("NVML_GPUS") - bus, handle);
+}
+
+struct pci { char short_text[16]; unsigned domain, bus, device, model, subsystem; char text[32]; };
+
+int nvmlDeviceGetPciInfo_v3(void *handle, struct pci *pci) {
+    BEGIN;
+    memset(pci, 0, sizeof *pci);
+    pci->bus = number("NVML_GPUS") - INDEX(handle);
+    pci->model = 0x233010de + (number("NVML_MIXED") ? INDEX(handle) << 16 : 0);
+    return 0;
 }
 
 int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long *total_free_used) {

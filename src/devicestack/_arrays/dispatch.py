@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 from .. import _backends
-from .._checks import check_callable, import_numpy
-from .._core.choice import current
+from .._checks import import_numpy
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of, get_device_from_array
-from .._core.thread import on_gpu
 from .._data import tree as trees
 from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
-from . import move
-from .kind import Kind
-from .kinds import FOREIGN, SPARSE, is_gpu_array, kind_of
-from .transfer import to_device, with_own_copies
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from .kinds import kind_of
 
 
 def get_array_module(*trees: object) -> Any:
@@ -75,10 +65,10 @@ def check_same_device(*trees: object, **named: object) -> Device:
     >>> check_same_device(x=numpy.zeros(1), scale=2.0)
     <Device cpu>
     """
-    return _shared_device(trees, named) or DummyDevice
+    return shared_device(trees, named) or DummyDevice
 
 
-def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device | None:
+def shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device | None:
     numbered = ((f"argument {position}", tree) for position, tree in enumerate(args))
     found: list[tuple[Device, str, trees.Shape, int, Any]] = []
     for name, tree in (*numbered, *kwargs.items()):
@@ -103,79 +93,3 @@ def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device 
         f"Arrays must share one device, but {', '.join(places.values())}. "
         + (cure or f"Move them with to_device(x, '{target}').")
     )
-
-
-def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a NumPy function, so that it runs on host copies, in a CPU scope.
-
-    Parameters
-    ----------
-    function : callable
-        What it writes to an argument, such as `out=`, is copied back to that argument.
-
-    Returns
-    -------
-    callable
-        Its arrays go to the inputs' device, or to `get_device()` where no input is an array.
-
-    Raises
-    ------
-    TypeError
-        If `function` is a coroutine or a generator.
-    DeviceMismatchError
-        At a call whose inputs are on several devices.
-    """
-    check_callable("function", function)
-    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    if any(is_kind(function) for is_kind in kinds):
-        raise TypeError("numpy_fallback takes a plain function, not a coroutine or a generator.")
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        device = _shared_device(args, kwargs) or current()
-        inputs, shape = trees.flatten((args, kwargs), trees.moves_whole)
-        given = args, kwargs
-        if device is not DummyDevice and any(map(_may_move_in_place, inputs)):
-            given = trees.rebuild(shape, with_own_copies(inputs, _may_move_in_place))
-        host_args, host_kwargs = moved = to_device(given, DummyDevice)
-        pairs = zip(inputs, trees.flatten(moved, trees.moves_whole)[0], strict=False)
-        copies = {id(c): (x, c, _bytes_of(c)) for x, c in pairs if c is not x and _is_array(x)}
-        with DummyDevice:
-            result = function(*host_args, **host_kwargs)
-        for original, copy, before in copies.values():
-            if _bytes_of(copy) != before:
-                _overwrite(original, copy, device)
-        leaves, shape = trees.flatten([result], trees.moves_whole)
-        if any(id(leaf) in copies for leaf in leaves):  # as NumPy returns `out` itself
-            own = [copies[id(leaf)][0] if id(leaf) in copies else leaf for leaf in leaves]
-            result = trees.rebuild(shape, own)[0]
-        return to_device([result], device)[0]
-
-    return call
-
-
-def _may_move_in_place(leaf: Any) -> bool:
-    return isinstance(move.classify(leaf), move.SelfMover)
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(move.classify(leaf), Kind)
-
-
-def _bytes_of(array: Any) -> Any:
-    if kind_of(array) is SPARSE:
-        return array.shape, [part.tobytes() for part in SPARSE.parts(array)]
-    return (kind_of(array) or FOREIGN).host_view(array)[0].tobytes()
-
-
-def _overwrite(array: Any, values: Any, device: Device) -> None:
-    if is_gpu_array(array) and array.flags.c_contiguous:
-        move.move(values, device, array)
-        return
-    with on_gpu(device.id):
-        if kind_of(array) is SPARSE:  # its number of entries may have changed, so it is refilled
-            attributes = vars(to_device(values, device)).copy()
-            vars(array).clear()
-            vars(array).update(attributes)
-        else:
-            array[...] = move.move(values, device)

@@ -117,14 +117,21 @@ class Transfer:
             return result
 
 
-def with_own_copies(leaves: list[Any], wanted: Callable[[Any], bool]) -> list[Any]:
-    """The leaves, with deep copies of the `wanted` ones. What those share, their copies share."""
+def with_own_copies(
+    leaves: list[Any], wanted: Callable[[Any], bool], kept: Callable[[Any], bool] | None = None
+) -> list[Any]:
+    """The leaves, with deep copies of the `wanted` ones. What those share, their copies share.
+
+    The values inside them that are `kept` are not copied.
+    """
     memo: dict[int, Any] = {}
     for leaf in filter(wanted, leaves):
         for _, value in reachable(leaf):
             # PyTorch refuses to deep-copy a tensor that has a history, but clones it.
             if getattr(type(value), "grad_fn", None) is not None and value.grad_fn is not None:
                 memo.setdefault(id(value), value.clone())
+            elif kept is not None and kept(value):
+                memo[id(value)] = value
     return [deepcopy(leaf, memo) if wanted(leaf) else leaf for leaf in leaves]
 
 

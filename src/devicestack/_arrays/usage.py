@@ -50,7 +50,7 @@ def placement(tree: object) -> dict[str, Device]:
     >>> placement({"x": [numpy.zeros(1)], "name": "a"})
     {"['x'][0]": <Device cpu>}
     """
-    leaves, shape = trees.flatten(tree, trees.is_moved_by_to)
+    leaves, shape = trees.flatten(tree, trees.moves_whole)
     found = {}
     for path, leaf in zip(trees.paths(shape), leaves, strict=True):
         for step, array in _arrays_in(leaf):

@@ -78,6 +78,9 @@ def _as_text(report: dict[str, Any]) -> str:
                 )
         if any(each["compute_capability"] or ()):
             facts.append("compute capability {}.{}".format(*each["compute_capability"]))
+        if owners := each["claimed_by"]:
+            noun = "process" if len(owners) == 1 else "processes"
+            facts.append(f"claimed by {noun} {' '.join(map(str, owners))}")
         lines.append(f"  {label(each['device']):18}{', '.join(facts)}")
     if report["no_gpu_reason"]:
         lines += [

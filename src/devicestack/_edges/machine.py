@@ -14,6 +14,7 @@ from .._core.resolve import get_default_device
 from .._errors import DeviceUnavailableError, InvalidDeviceError
 from .._hardware import gpus as hardware
 from .._hardware import launcher
+from .._hardware.claims import claimants
 from .._hardware.memory import memory_info
 
 
@@ -26,23 +27,29 @@ def describe() -> dict[str, Any]:
     except DeviceUnavailableError as error:
         reason = str(error)
     devices = [DummyDevice, *map(from_id, range(hardware.num_gpus()))]
+    claims = claimants()
     return {
         "versions": _versions(),
         "virtual": _backends.active.virtual,
         "cuda_visible_devices": os.environ.get(visibility.VARIABLE),
         "launcher": _launcher(),
         "default": str(get_default_device()),
-        "devices": [_device(each) for each in devices],
+        "devices": [_device(each, claims) for each in devices],
         "no_gpu_reason": reason,
     }
 
 
-def _device(device: Device) -> dict[str, Any]:
+def _device(device: Device, claims: list[list[int]] | None) -> dict[str, Any]:
     try:
         free = None if device is DummyDevice else memory_info(device).free
     except DeviceUnavailableError:
         free = None
-    return {"device": str(device), **hardware.device_info(device)._asdict(), "free_memory": free}
+    return {
+        "device": str(device),
+        **hardware.device_info(device)._asdict(),
+        "free_memory": free,
+        "claimed_by": None if claims is None or device is DummyDevice else claims[device.id],
+    }
 
 
 def _versions() -> dict[str, str | None]:

@@ -25,6 +25,20 @@ class _Memory(ctypes.Structure):
     _fields_ = [(name, ctypes.c_ulonglong) for name in ("total", "free", "used")]
 
 
+class _PciInfo(ctypes.Structure):
+    _fields_ = (
+        ("short_text", ctypes.c_char * 16),
+        *((name, ctypes.c_uint) for name in ("domain", "bus", "device", "model", "subsystem")),
+        ("text", ctypes.c_char * 32),
+    )
+
+
+class Card(NamedTuple):
+    address: str  # on the PCI bus, as "0000:3b:00"
+    model: int
+    uuid: str
+
+
 @contextlib.contextmanager
 def _started() -> Iterator[ctypes.CDLL]:
     library = ctypes.CDLL(LIBRARY)
@@ -66,6 +80,27 @@ def free_memory(addresses: Sequence[str]) -> list[tuple[int, int]]:
             _check(f"asking the GPU at {address}", status)
             found.append((memory.free, memory.total))
     return found
+
+
+def cards(uuids: Sequence[str]) -> list[Card] | None:
+    """The GPUs of a certain `inventory`, by rising address. None if NVML will not say."""
+    found = []
+    try:
+        with _started() as library:
+            for index, uuid in enumerate(uuids):
+                handle, pci = ctypes.c_void_p(), _PciInfo()
+                status = library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))
+                _check("finding a GPU", status)
+                _check("asking it", library.nvmlDeviceGetPciInfo_v3(handle, ctypes.byref(pci)))
+                address = pci_address(pci.domain, pci.bus, pci.device)
+                found.append(Card(address, pci.model, uuid))
+    except (OSError, AttributeError):
+        return None
+    return sorted(found)
+
+
+def pci_address(domain: int, bus: int, device: int) -> str:
+    return f"{domain:04x}:{bus:02x}:{device:02x}"
 
 
 def _read(library: ctypes.CDLL) -> Inventory | None:

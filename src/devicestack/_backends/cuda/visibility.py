@@ -20,6 +20,23 @@ def count_without_cuda() -> int | None:
     return count_visible(os.environ.get(VARIABLE), found.uuids)
 
 
+def addresses_without_cuda() -> list[str] | None:
+    """The PCI addresses of those GPUs, in CUDA's order. None where only CUDA can tell."""
+    found = nvml.inventory()
+    if found is None or not found.certain or _under_mps():
+        return None
+    if (cards := nvml.cards(found.uuids)) is None:
+        return None
+    setting = os.environ.get(VARIABLE)
+    # CUDA numbers the fastest GPU first, unless it is told otherwise, and equal ones by address.
+    by_address = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    by_address = by_address or len({card.model for card in cards}) == 1
+    if not by_address and not (setting or "").startswith("GPU-"):
+        return None
+    shown = _visible(setting, [card.uuid for card in cards])
+    return None if shown is None else [cards[index].address for index in shown]
+
+
 def _under_mps() -> bool:
     """A client of the multi-process service sees only the GPUs that its daemon was given."""
     return "CUDA_MPS_PIPE_DIRECTORY" in os.environ or os.path.exists("/tmp/nvidia-mps/control")
@@ -33,24 +50,29 @@ def any_shown() -> bool:
 
 
 def count_visible(setting: str | None, uuids: Sequence[str]) -> int | None:
-    """The first invalid entry ends the list, and a GPU named twice empties it."""
+    shown = _visible(setting, uuids)
+    return None if shown is None else len(shown)
+
+
+def _visible(setting: str | None, uuids: Sequence[str]) -> list[int] | None:
+    """Positions in `uuids`. The first invalid entry ends the list, and a repeat empties it."""
     if setting is None:
-        return len(uuids)
+        return list(range(len(uuids)))
     if "MIG-" in setting:
         return None
     entries = setting.split(",")
     by_uuid = entries[0].startswith("GPU-")
-    seen: set[int] = set()
+    seen: list[int] = []
     for entry in entries:
         index = _by_uuid(entry, uuids) if by_uuid else _by_ordinal(entry, len(uuids))
         if index is None:
             # NVIDIA does not say what a list of both ordinals and UUIDs means.
             mixed = _ORDINAL.match(entry) if by_uuid else entry.strip().startswith("GPU-")
-            return None if mixed else len(seen)
+            return None if mixed else seen
         if index in seen:
-            return 0
-        seen.add(index)
-    return len(seen)
+            return []
+        seen.append(index)
+    return seen
 
 
 def _by_ordinal(entry: str, count: int) -> int | None:

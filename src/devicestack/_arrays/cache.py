@@ -1,0 +1,196 @@
+"""`cache_per_device`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
+
+from .. import _backends
+from .._backends.virtual.devices import VirtualBackend
+from .._checks import check_callable
+from .._core.carry import finish
+from .._core.choice import current
+from .._core.device import from_id
+from .._core.stack import variable
+from .._data import holders
+from .._errors import DeviceError, type_name
+from .kinds import FOREIGN, kind_of
+
+T_co = TypeVar("T_co", covariant=True)
+
+_get = variable.get
+
+
+class Cached(Protocol[T_co]):
+    """What a type checker sees. It does not check the arguments, so that a method works too."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T_co: ...
+
+    def cache_clear(self) -> None: ...
+
+
+def cache_per_device(function: Callable[..., T_co]) -> Cached[T_co]:
+    """Remember a function's result for each device in force and each set of arguments.
+
+    A result is made once, in a scope for `get_device()`, even if several threads ask at once. That
+    first call waits for the GPU work that it queued, so the result is safe to read on any stream.
+    An exception is not remembered. Nothing is kept across a fork, or the end of virtual GPUs.
+
+    Parameters
+    ----------
+    function : callable
+        Its arguments are told apart as by `functools.lru_cache(typed=True)`. Every caller gets the
+        same object, so none should write to it.
+
+    Returns
+    -------
+    callable
+        Its `cache_clear()` forgets every device's results, once their GPUs' queued work has ended.
+
+    Raises
+    ------
+    TypeError
+        If `function` is a coroutine or a generator, and at a call with an unhashable argument.
+
+    Examples
+    --------
+    >>> @cache_per_device
+    ... def window(size):
+    ...     return xp.hanning(size)
+    >>> with virtual_gpus(2), device(1):
+    ...     window(8) is window(8), window(8).device.id
+    (True, 1)
+    """
+    check_callable("function", function)
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(is_kind(function) for is_kind in kinds):
+        raise TypeError(
+            "cache_per_device takes a plain function, because a coroutine or a generator can be"
+            " used only once."
+        )
+    real = _Results(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = _virtual_results(real) if _backends.active.virtual else real
+        if (device := _get().device) is None:
+            device = current()
+        try:
+            if kwargs:
+                return results.look_up(device.id, *args, **kwargs)
+            return results.look_up(device.id, *args)
+        except TypeError:
+            _check_hashable(function, args, kwargs)
+            raise
+
+    def cache_clear() -> None:
+        for results in list(_all_results):
+            if results is real or results.stands_for is real:
+                results.clear()
+
+    vars(call)["cache_clear"] = cache_clear
+    return cast("Cached[T_co]", call)
+
+
+class _Results:
+    """What one function has returned, on the real devices or under one set of virtual GPUs."""
+
+    def __init__(self, function: Callable[..., Any], stands_for: _Results | None = None) -> None:
+        self.function = function
+        self.stands_for = stands_for
+        self.start_anew()
+        _all_results.add(self)
+
+    def start_anew(self) -> None:
+        """A call that is under way then stores its result where nobody will look."""
+        self._made: dict[tuple[Any, ...], Any] = {}
+        make_once = functools.partial(_make_once, self.function, self._made, _Locks())
+        # `lru_cache` finds a result quickly, but lets racing threads each call what it wraps.
+        self.look_up: Callable[..., Any] = functools.lru_cache(None, typed=True)(make_once)
+
+    def clear(self) -> None:
+        made = self._made
+        self.start_anew()
+        # CuPy reuses a freed block at once, though another stream may still have to read it.
+        if self.stands_for is None and not _backends.active.virtual:
+            for id in {key[0] for key in list(made)}:
+                from_id(id).synchronize()
+
+
+class _Locks:
+    """A lock for each result that is being made, so that no other result waits for it."""
+
+    def __init__(self) -> None:
+        self._guard = threading.RLock()
+        self._locks: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+
+    def of(self, key: object) -> Any:
+        with self._guard:
+            return self._locks.setdefault(key, threading.RLock())
+
+
+def _make_once(
+    function: Callable[..., Any],
+    made: dict[tuple[Any, ...], Any],
+    locks: _Locks,
+    id: int,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    named = sorted(kwargs.items())
+    key = id, args, *named, *map(type, args), *(type(value) for _, value in named)
+    with locks.of(key):
+        if key not in made:
+            with from_id(id):  # the thread may be inside a raw `cupy.cuda.Device` for another GPU
+                result = function(*args, **kwargs)
+                _finish(result, id)
+            made[key] = result
+        return made[key]
+
+
+def _finish(result: object, id: int) -> None:
+    """Wait for the work behind a result. PyTorch and JAX may have used streams of their own."""
+    if id >= 0:
+        finish(id)
+    for _, array in holders.arrays_in([result], attributes=True):
+        with contextlib.suppress(DeviceError):  # it is on a device that has no backend
+            (kind_of(array) or FOREIGN).finish(array)
+
+
+def _virtual_results(real: _Results) -> _Results:
+    """Virtual GPUs hold their own results, which therefore end with them."""
+    caches = cast(VirtualBackend, _backends.active).caches
+    results: _Results = caches.get(real) or caches.setdefault(real, _Results(real.function, real))
+    return results
+
+
+def _check_hashable(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for name, value in (*enumerate(args), *kwargs.items()):
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"{getattr(function, '__name__', 'This function')} is cached by its arguments, but"
+                f" argument {name!r}, a {type_name(value)}, is unhashable. Pass numbers, text or"
+                " tuples: an array's shape and dtype, say, in place of the array."
+            ) from None
+
+
+def _forget_after_fork() -> None:
+    for results in list(_all_results):
+        if _backends.cuda.forked:  # freeing a plan or a stream would call the CUDA that was lost
+            _parents_results.append(results.look_up)
+        results.start_anew()
+
+
+_all_results: weakref.WeakSet[_Results] = weakref.WeakSet()
+_parents_results: list[object] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)

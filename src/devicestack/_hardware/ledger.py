@@ -1,0 +1,109 @@
+"""The record of which of this user's processes have claimed which GPU.
+
+Each GPU has a file, divided into *slots*, and a claim is a POSIX lock on one slot. The system drops
+such a lock when its process ends, however that happens, and a forked child does not inherit it.
+Closing any descriptor of a file drops it too, so each file is opened once, and stays open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import stat
+from pathlib import Path
+
+VARIABLE = "DEVICESTACK_CLAIMS_DIR"
+_SLOT_BYTES = 8  # a slot holds its owner's process id, for people to read
+
+_files: dict[str, int] = {}  # descriptors, by the GPU's identity
+_own: dict[str, int] = {}  # the slots that this process holds. The system does not report those.
+
+
+def claims(identity: str) -> dict[int, int]:
+    """The slots of a GPU that are taken, each with its owner's process id."""
+    if (file := _open(identity, create=False)) is None:
+        return {}
+    taken = {}
+    for slot in itertools.count():
+        record = os.pread(file, _SLOT_BYTES, slot * _SLOT_BYTES)
+        if _own.get(identity) == slot or not _lock(file, slot, os.F_TEST):
+            taken[slot] = int.from_bytes(record, "little")
+        elif not record:  # an owner locks its slot before it writes there, and so extends the file
+            break
+    return taken
+
+
+def take(identity: str, slot: int) -> bool:
+    """False if another process holds that slot."""
+    file = _open(identity, create=True)
+    assert file is not None
+    if not _lock(file, slot, os.F_TLOCK):
+        return False
+    _own[identity] = slot
+    try:
+        os.pwrite(file, os.getpid().to_bytes(_SLOT_BYTES, "little"), slot * _SLOT_BYTES)
+    except OSError:  # the disk is full
+        release(identity)
+        raise
+    return True
+
+
+def release(identity: str) -> None:
+    _lock(_files[identity], _own.pop(identity), os.F_ULOCK)
+
+
+def forget() -> None:
+    """Close every file. A forked child must, because it would share its parent's position."""
+    _own.clear()
+    while _files:
+        with contextlib.suppress(OSError):  # a daemon may have closed every descriptor
+            os.close(_files.popitem()[1])
+
+
+def _lock(file: int, slot: int, command: int) -> bool:
+    """False if another process holds the slot. It never waits."""
+    os.lseek(file, slot * _SLOT_BYTES, os.SEEK_SET)
+    try:
+        os.lockf(file, command, _SLOT_BYTES)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _open(identity: str, create: bool) -> int | None:
+    if identity not in _files:
+        import fcntl
+
+        if (folder := _folder(create)) is None:
+            return None
+        _files[identity] = os.open(folder / identity, os.O_RDWR | os.O_CREAT, 0o600)
+        with contextlib.suppress(BlockingIOError):  # systemd's cleaner of /tmp spares such a file
+            fcntl.flock(_files[identity], fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return _files[identity]
+
+
+def _folder(create: bool) -> Path | None:
+    """This user's private folder. Another user may have taken its name, so it can have a suffix.
+
+    TMPDIR plays no part, because it differs between one user's jobs.
+    """
+    parent = Path(os.environ.get(VARIABLE, "").strip() or "/tmp")
+    prefix = f"devicestack-claims-{os.geteuid()}-"
+    suffixes = itertools.count()
+    while not (own := [*filter(_is_private, parent.glob(f"{prefix}*"))]) and create:
+        folder = parent / f"{prefix}{next(suffixes)}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(0o700)
+            if not _is_private(folder):
+                raise PermissionError(f"{parent} cannot hold a folder that is one user's alone")
+    return min(own, default=None)
+
+
+def _is_private(path: Path) -> bool:
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        return False
+    is_shared = found.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not is_shared
