@@ -69,8 +69,7 @@ def moves():
                 report(f"to_device of 1,000 NumPy leaves, {name}", times, "us")
 
 
-def cached_calls():
-    cupy = free_runtime()
+def cached_calls(cupy, scope, where):
     for title, code in (("one argument", "cached(8)"), ("a keyword too", "cached(8, dtype='f')")):
         decorators = {
             "cupy.memoize(for_each_device=True)": cupy.memoize(for_each_device=True),
@@ -79,15 +78,16 @@ def cached_calls():
         contestants = {}
         for name, decorate in decorators.items():
             names = {"cached": decorate(lambda size, dtype=None: size)}
-            contestants[name] = statement(code, names, 20_000, ds.gpu)
-        report(f"A cached call with {title}, over a CUDA that costs nothing", race(contestants, 41))
+            contestants[name] = statement(code, names, 20_000, scope)
+        report(f"A cached call with {title}, {where}", race(contestants, 41))
 
 
 def main():
     creation()
     walks()
     moves()
-    cached_calls()
+    # That runtime has no events, which a first call on a GPU needs. Later ones are alike anywhere.
+    cached_calls(free_runtime(), ds.cpu, "over a CUDA that costs nothing")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""On a real GPU: `to_cpu_async` beside `array.get()`. Run `python -m benchmarks.gpu_arrays`."""
+"""On a real GPU: `to_cpu_async` beside `array.get()`, and a cached call beside CuPy's."""
 
 import asyncio
 import statistics
@@ -9,6 +9,7 @@ import numpy
 import devicestack as ds
 import support
 
+from .arrays import cached_calls
 from .harness import call, race, report, size
 
 
@@ -54,6 +55,7 @@ def main():
     with asyncio.Runner() as runner:
         for nbytes in (size(64 << 20, 5 << 20), 4096):
             compare(runner, nbytes)
+    cached_calls(ds.get_array_module(ds.gpu(0)), ds.gpu, "in a GPU scope")
 
 
 if __name__ == "__main__":

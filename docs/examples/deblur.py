@@ -38,7 +38,7 @@ def blur(image, sigma):
 
 
 def conjugate_gradients(apply, right_side, steps):
-    """Solve apply(x) = right_side. No value comes back to the host, so a GPU is never idle."""
+    """Solve apply(x) = right_side. The steps are fixed, so no value has to visit the host."""
     x, residual, direction = xp.zeros_like(right_side), right_side, right_side
     size = (residual * residual).sum()
     for _ in range(steps):

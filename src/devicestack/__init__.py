@@ -46,8 +46,7 @@ _LAZY = {
     "._threads.patch": ("patch_threads",),
     "._threads.pool": ("Thread", "ThreadPoolExecutor"),
     "._arrays.namespace": ("xp",),
-    "._arrays.dispatch": ("check_same_device", "get_array_module"),
-    "._arrays.fallback": ("numpy_fallback",),
+    "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
     "._arrays.cache": ("cache_per_device",),
     "._arrays.fetch": ("to_cpu_async",),
     "._arrays.seeding": ("seed_all",),
@@ -87,8 +86,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import testing as testing
     from ._arrays.cache import cache_per_device
-    from ._arrays.dispatch import check_same_device, get_array_module
-    from ._arrays.fallback import numpy_fallback
+    from ._arrays.dispatch import check_same_device, get_array_module, numpy_fallback
     from ._arrays.fetch import to_cpu_async
     from ._arrays.namespace import xp
     from ._arrays.seeding import seed_all

@@ -79,6 +79,7 @@ def test_other_tasks_run_while_the_stream_is_busy(cupy_gpus, library, wrap):
 
     async def fetch():
         with ds.device(gpus[1], stream="new"):
+            gpus.module.empty(1 << 16, "u1")  # so that the pool need not ask CUDA while it is held
             array, expected = gpus.late_write()
             leaf = wrap(array)
             held.append(gpus.hold())

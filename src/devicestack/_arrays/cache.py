@@ -16,7 +16,7 @@ from .._backends.virtual.devices import VirtualBackend
 from .._checks import check_callable
 from .._core.carry import finish
 from .._core.choice import current
-from .._core.device import from_id
+from .._core.device import Device, from_id
 from .._core.stack import variable
 from .._data import holders
 from .._errors import DeviceError, type_name
@@ -81,10 +81,9 @@ def cache_per_device(function: Callable[..., T_co]) -> Cached[T_co]:
         results = _virtual_results(real) if _backends.active.virtual else real
         if (device := _get().device) is None:
             device = current()
+        look_up = results.look_ups.get(device.id) or results.add_device(device.id)
         try:
-            if kwargs:
-                return results.look_up(device.id, *args, **kwargs)
-            return results.look_up(device.id, *args)
+            return look_up(*args, **kwargs) if kwargs else look_up(*args)
         except TypeError:
             _check_hashable(function, args, kwargs)
             raise
@@ -104,55 +103,45 @@ class _Results:
     def __init__(self, function: Callable[..., Any], stands_for: _Results | None = None) -> None:
         self.function = function
         self.stands_for = stands_for
-        self.start_anew()
+        self.look_ups: dict[int, Callable[..., Any]] = {}  # by the device's id
         _all_results.add(self)
 
-    def start_anew(self) -> None:
-        """A call that is under way then stores its result where nobody will look."""
-        self._made: dict[tuple[Any, ...], Any] = {}
-        make_once = functools.partial(_make_once, self.function, self._made, _Locks())
+    def add_device(self, id: int) -> Callable[..., Any]:
         # `lru_cache` finds a result quickly, but lets racing threads each call what it wraps.
-        self.look_up: Callable[..., Any] = functools.lru_cache(None, typed=True)(make_once)
+        look_up = functools.lru_cache(None, typed=True)(_Maker(self.function, from_id(id)))
+        return self.look_ups.setdefault(id, look_up)
 
     def clear(self) -> None:
-        made = self._made
-        self.start_anew()
+        """A call that is under way then stores its result where nobody will look."""
+        dropped, self.look_ups = self.look_ups, {}
         # CuPy reuses a freed block at once, though another stream may still have to read it.
         if self.stands_for is None and not _backends.active.virtual:
-            for id in {key[0] for key in list(made)}:
+            for id in list(dropped):
                 from_id(id).synchronize()
 
 
-class _Locks:
-    """A lock for each result that is being made, so that no other result waits for it."""
+class _Maker:
+    """Calls the function once for each set of arguments, on one device."""
 
-    def __init__(self) -> None:
-        self._guard = threading.RLock()
+    def __init__(self, function: Callable[..., Any], device: Device) -> None:
+        self._function, self._device = function, device
+        self._made: dict[object, Any] = {}
+        # Each result that is being made has a lock of its own, so that no other waits for it.
         self._locks: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self._guard = threading.RLock()
 
-    def of(self, key: object) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        named = sorted(kwargs.items())
+        key = args, *named, *map(type, args), *(type(value) for _, value in named)
         with self._guard:
-            return self._locks.setdefault(key, threading.RLock())
-
-
-def _make_once(
-    function: Callable[..., Any],
-    made: dict[tuple[Any, ...], Any],
-    locks: _Locks,
-    id: int,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    named = sorted(kwargs.items())
-    key = id, args, *named, *map(type, args), *(type(value) for _, value in named)
-    with locks.of(key):
-        if key not in made:
-            with from_id(id):  # the thread may be inside a raw `cupy.cuda.Device` for another GPU
-                result = function(*args, **kwargs)
-                _finish(result, id)
-            made[key] = result
-        return made[key]
+            lock = self._locks.setdefault(key, threading.RLock())
+        with lock:
+            if key not in self._made:
+                with self._device:  # the thread may be in a raw `cupy.cuda.Device` for another GPU
+                    result = self._function(*args, **kwargs)
+                    _finish(result, self._device.id)
+                self._made[key] = result
+            return self._made[key]
 
 
 def _finish(result: object, id: int) -> None:
@@ -186,8 +175,8 @@ def _check_hashable(function: object, args: tuple[Any, ...], kwargs: dict[str, A
 def _forget_after_fork() -> None:
     for results in list(_all_results):
         if _backends.cuda.forked:  # freeing a plan or a stream would call the CUDA that was lost
-            _parents_results.append(results.look_up)
-        results.start_anew()
+            _parents_results.append(results.look_ups)
+        results.look_ups = {}
 
 
 _all_results: weakref.WeakSet[_Results] = weakref.WeakSet()

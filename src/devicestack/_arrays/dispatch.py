@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 from .. import _backends
-from .._checks import import_numpy
+from .._checks import check_callable, import_numpy
+from .._core.choice import current
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of, get_device_from_array
 from .._data import tree as trees
 from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
+from .fallback import call_on_host
 from .kinds import kind_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def get_array_module(*trees: object) -> Any:
@@ -65,10 +72,10 @@ def check_same_device(*trees: object, **named: object) -> Device:
     >>> check_same_device(x=numpy.zeros(1), scale=2.0)
     <Device cpu>
     """
-    return shared_device(trees, named) or DummyDevice
+    return _shared_device(trees, named) or DummyDevice
 
 
-def shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device | None:
+def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device | None:
     numbered = ((f"argument {position}", tree) for position, tree in enumerate(args))
     found: list[tuple[Device, str, trees.Shape, int, Any]] = []
     for name, tree in (*numbered, *kwargs.items()):
@@ -93,3 +100,36 @@ def shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device |
         f"Arrays must share one device, but {', '.join(places.values())}. "
         + (cure or f"Move them with to_device(x, '{target}').")
     )
+
+
+def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a NumPy function, so that it runs on host copies, in a CPU scope.
+
+    Parameters
+    ----------
+    function : callable
+        What it writes to an argument, such as `out=`, is copied back to that argument.
+
+    Returns
+    -------
+    callable
+        Its arrays go to the inputs' device, or to `get_device()` where no input is an array.
+
+    Raises
+    ------
+    TypeError
+        If `function` is a coroutine or a generator.
+    DeviceMismatchError
+        At a call whose inputs are on several devices.
+    """
+    check_callable("function", function)
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(is_kind(function) for is_kind in kinds):
+        raise TypeError("numpy_fallback takes a plain function, not a coroutine or a generator.")
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        device = _shared_device(args, kwargs) or current()
+        return call_on_host(function, args, kwargs, device)
+
+    return call

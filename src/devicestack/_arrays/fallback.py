@@ -1,75 +1,43 @@
-"""`numpy_fallback`."""
+"""How `numpy_fallback` calls a function on the host, and passes back what that function writes."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-from .._checks import check_callable
-from .._core.choice import current
 from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
 from .._data import holders
 from .._data import tree as trees
 from . import move
-from .dispatch import shared_device
 from .kind import Kind
 from .kinds import FOREIGN, SPARSE, is_gpu_array, is_host_array, kind_of
 from .transfer import to_device, with_own_copies
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a NumPy function, so that it runs on host copies, in a CPU scope.
-
-    Parameters
-    ----------
-    function : callable
-        What it writes to an argument, such as `out=`, is copied back to that argument.
-
-    Returns
-    -------
-    callable
-        Its arrays go to the inputs' device, or to `get_device()` where no input is an array.
-
-    Raises
-    ------
-    TypeError
-        If `function` is a coroutine or a generator.
-    DeviceMismatchError
-        At a call whose inputs are on several devices.
-    """
-    check_callable("function", function)
-    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    if any(is_kind(function) for is_kind in kinds):
-        raise TypeError("numpy_fallback takes a plain function, not a coroutine or a generator.")
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        device = shared_device(args, kwargs) or current()
-        inputs, shape = trees.flatten((args, kwargs), trees.moves_whole)
-        given = args, kwargs
-        if device is not DummyDevice and any(map(_may_move_in_place, inputs)):
-            given = trees.rebuild(shape, with_own_copies(inputs, _may_move_in_place, is_gpu_array))
-        host_args, host_kwargs = moved = to_device(given, DummyDevice)
-        pairs = _arrays_and_copies(inputs, trees.flatten(moved, trees.moves_whole)[0])
-        copies = {id(c): (x, c, _bytes_of(c)) for x, c in pairs if c is not x}
-        with DummyDevice:
-            result = function(*host_args, **host_kwargs)
-        for original, copy, before in copies.values():
-            if _bytes_of(copy) != before:
-                _overwrite(original, copy, device)
-        leaves, shape = trees.flatten([result], trees.moves_whole)
-        if any(id(leaf) in copies for leaf in leaves):  # as NumPy returns `out` itself
-            own = [copies[id(leaf)][0] if id(leaf) in copies else leaf for leaf in leaves]
-            result = trees.rebuild(shape, own)[0]
-        return to_device([result], device)[0]
-
-    return call
+def call_on_host(
+    function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], device: Device
+) -> T:
+    """Call it on host copies of arguments that are on `device`, and send its result there."""
+    inputs, shape = trees.flatten((args, kwargs), trees.moves_whole)
+    given = args, kwargs
+    if device is not DummyDevice and any(map(_may_move_in_place, inputs)):
+        given = trees.rebuild(shape, with_own_copies(inputs, _may_move_in_place, is_gpu_array))
+    host_args, host_kwargs = moved = to_device(given, DummyDevice)
+    pairs = _arrays_and_copies(inputs, trees.flatten(moved, trees.moves_whole)[0])
+    copies = {id(c): (x, c, _bytes_of(c)) for x, c in pairs if c is not x}
+    with DummyDevice:
+        result = function(*host_args, **host_kwargs)
+    for original, copy, before in copies.values():
+        if _bytes_of(copy) != before:
+            _overwrite(original, copy, device)
+    leaves, shape = trees.flatten([result], trees.moves_whole)
+    if any(id(leaf) in copies for leaf in leaves):  # as NumPy returns `out` itself
+        own = [copies[id(leaf)][0] if id(leaf) in copies else leaf for leaf in leaves]
+        result = trees.rebuild(shape, own)[0]
+    return to_device([result], device)[0]
 
 
 def _may_move_in_place(leaf: Any) -> bool:
