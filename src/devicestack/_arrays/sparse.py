@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from .. import _backends
 from .._core.device import Device, DummyDevice
 from .._errors import type_name
 from .dense import GPU, HOST
@@ -49,7 +50,8 @@ class Sparse(Kind):
                 f" scipy.sparse.{array.format}_matrix first, whose * is the matrix product."
             )
         # A CuPy without this function would wrap larger indices round.
-        if max(*array.shape, array.nnz) > _LARGEST_INT32 and not hasattr(module, "get_index_dtype"):
+        has_int64 = _backends.active.virtual or hasattr(module, "get_index_dtype")
+        if max(*array.shape, array.nnz) > _LARGEST_INT32 and not has_int64:
             return f"{what} that needs 64-bit indices, which this CuPy lacks. Upgrade CuPy."
         return None
 

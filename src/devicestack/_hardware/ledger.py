@@ -91,13 +91,17 @@ def _folder(create: bool) -> Path | None:
     parent = Path(os.environ.get(VARIABLE, "").strip() or "/tmp")
     prefix = f"devicestack-claims-{os.geteuid()}-"
     suffixes = itertools.count()
-    while not (own := [*filter(_is_private, parent.glob(f"{prefix}*"))]) and create:
+    while not (own := _private_folders(parent, prefix)) and create:
         folder = parent / f"{prefix}{next(suffixes)}"
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700)
             if not _is_private(folder):
                 raise PermissionError(f"{parent} cannot hold a folder that is one user's alone")
     return min(own, default=None)
+
+
+def _private_folders(parent: Path, prefix: str) -> list[Path]:
+    return [each for each in parent.iterdir() if each.name.startswith(prefix) and _is_private(each)]
 
 
 def _is_private(path: Path) -> bool:
