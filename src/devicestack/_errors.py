@@ -32,7 +32,7 @@ class ScopeWarning(RuntimeWarning):
 
 
 class LoaderWarning(RuntimeWarning):
-    """A loader's dataset needs care under threads, or will not repeat as its seed suggests."""
+    """A loader will not use the workers, the order or the draws that its arguments suggest."""
 
     __module__ = "devicestack"
 

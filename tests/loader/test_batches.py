@@ -158,7 +158,7 @@ def test_workers_run_under_the_scopes_of_construction(gpus, workers, source):
         return *gpus.both(), len(ds.device_stack())
 
     with ds.device(gpus[1]), ds.device("cpu"):
-        loader = DeviceLoader(source, transform=look, workers=workers)
+        loader = DeviceLoader(source, transform=look, workers=workers, thread_safe=True)
     with ds.device(gpus[2]):
         assert {(batch, gpus.both()) for batch in loader} == {((-1, gpus[1], 2), (gpus[2],) * 2)}
 
@@ -200,6 +200,22 @@ def test_each_device_gets_its_own_samples_and_no_others(virtual, collate, count)
     for share, own, gpu in zip(step, numpy.array_split(range(count), 2), (1, 2), strict=True):
         assert repr(ds.to_cpu(share)) == repr(collate(own.tolist()))
         assert where(share) == gpu or share == []
+
+
+def test_collate_is_called_once_for_each_device_and_rows_stay_with_their_samples(virtual):
+    def collate(items):
+        calls.append(len(items))
+        return numpy.concatenate(items)
+
+    calls, samples = [], [numpy.arange(rows) for rows in (3, 1, 0, 0)]
+    (step,) = DeviceLoader(samples, batch_size=4, collate=collate, devices=[0, 1])
+    assert ([each.tolist() for each in step], calls) == ([[0, 1, 2, 0], []], [2, 2])
+
+
+def test_container_that_cannot_hold_a_batch_names_collate():
+    sample = need("xarray").Dataset({"t": ("x", [1.0, 2.0])})
+    with pytest.raises(TypeError, match=r"xarray\.Dataset.*collate="):
+        list(DeviceLoader([sample] * 2, batch_size=2))
 
 
 def test_collate_that_takes_its_items_apart_and_cannot_make_an_empty_batch(virtual):

@@ -94,6 +94,25 @@ def test_programs_set_epoch_is_never_overruled(kind, role):
         assert list(make(early)) == [5]
 
 
+@pytest.mark.parametrize("role", ["source", "sampler"])
+def test_first_pass_keeps_the_epoch_that_it_finds(role):
+    class Fresh:  # no loader has seen this class, and nothing shows its epoch
+        def set_epoch(self, epoch):
+            self.order = [epoch] * 2
+
+        def __iter__(self):
+            return iter(self.order)
+
+    def make():
+        (each := Fresh()).set_epoch(5)
+        return DeviceLoader(each) if role == "source" else DeviceLoader(range(99), sampler=each)
+
+    first, resumed = make(), make()
+    assert next(iter(first)) == 5
+    resumed.load_state_dict(first.state_dict())
+    assert list(resumed) == [5]
+
+
 def test_watched_object_is_unchanged_and_its_copies_are_its_own():
     list(DeviceLoader(source := Hiding()))
     for duplicate in (copy.copy(source), pickle.loads(pickle.dumps(source))):
@@ -193,13 +212,13 @@ class Restarting(Rewinding):
     ids=str,
 )
 def test_iterable_resumes_through_its_own_state(kind, taken, options):
-    first = DeviceLoader(kind(), batch_size=4, workers=3, **options)
+    first = DeviceLoader(kind(), batch_size=4, workers=3, thread_safe=True, **options)
     list(first)
     running = iter(first)
     list(itertools.islice(running, taken))
     state = json.loads(json.dumps(first.state_dict()))
     expected = [lists(first if taken is None else running), lists(first)]
-    for workers in (0, 2):
+    for workers in (0, 1):
         resumed = DeviceLoader(kind(), batch_size=4, workers=workers, **options)
         resumed.load_state_dict(state)
         assert (state["version"], resumed.state_dict()) == (2, state)

@@ -11,6 +11,7 @@ import pytest
 
 import devicestack as ds
 from devicestack import DeviceLoader
+from devicestack._loader.workers.work import Consumer
 from support import WAIT, eventually, need, python
 
 
@@ -43,13 +44,13 @@ def test_error_arrives_in_its_place_as_itself(workers, where, kind):
     load = failing_at(3, error)
     source = (map(load, range(9)), None) if where == "iterable" else (range(9), load)
     with pytest.raises(kind) as caught:
-        seen.extend(DeviceLoader(source[0], transform=source[1], workers=workers))
+        seen.extend(DeviceLoader(source[0], transform=source[1], workers=workers, thread_safe=True))
     assert (seen, caught.value) == ([0, 1, 2], error)
     assert "load" in [frame.name for frame in traceback.extract_tb(error.__traceback__)]
     assert kind is SystemExit or "sample 3 " in error.__notes__[0]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_stop_iteration_from_user_code_does_not_end_the_epoch_silently(workers):
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(DeviceLoader(range(5), transform=failing_at(2, StopIteration()), workers=workers))
@@ -63,7 +64,7 @@ def test_window_is_bounded(source):
         loaded.append(item)
         arrived.release()
 
-    with DeviceLoader(source, transform=load, workers=2, prefetch=3) as loader:
+    with DeviceLoader(source, transform=load, workers=2, prefetch=3, thread_safe=True) as loader:
         running = iter(loader)
         next(running)
         assert all(arrived.acquire(timeout=WAIT) for _ in range(7))
@@ -139,6 +140,25 @@ def test_ctrl_c_while_waiting():
     assert python(script, timeout=WAIT) == "interrupted"
 
 
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("number", [0, 2])
+def test_ctrl_c_while_the_workers_start(monkeypatch, moment, number):
+    start, numbers = threading.Thread.start, itertools.count()
+
+    def interrupted(thread):
+        is_hit = next(numbers) == number
+        if moment == "after" or not is_hit:
+            start(thread)
+        if is_hit:
+            raise KeyboardInterrupt
+
+    running = iter(DeviceLoader(range(9), workers=4))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        next(running)
+    eventually(lambda: not threads())
+
+
 def test_stats(gpus):
     loader = DeviceLoader(range(8), batch_size=2, device=0)
     list(loader), list(loader)
@@ -183,7 +203,8 @@ def test_async_timeout():
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("source", [range(400), set(range(400))], ids=type)
 def test_consumers_that_share_an_iterator_get_each_batch_once(source, workers):
-    running, together = iter(DeviceLoader(source, workers=workers)), threading.Barrier(4)
+    options = {"workers": workers, "thread_safe": True}
+    running, together = iter(DeviceLoader(source, **options)), threading.Barrier(4)
     with ds.ThreadPoolExecutor(4) as pool:
         shares = pool.map(lambda _: (together.wait(WAIT), list(running))[1], range(4))
         assert sorted(n for share in shares for n in share) == list(range(400))
@@ -194,7 +215,7 @@ def test_consumers_that_share_an_iterator_get_each_batch_once(source, workers):
             await both_began.wait()
             return [mine] + [await asyncio.sleep(0, n) async for n in shared]
 
-        shared, both_began = aiter(DeviceLoader(source, workers=workers)), asyncio.Barrier(2)
+        shared, both_began = aiter(DeviceLoader(source, **options)), asyncio.Barrier(2)
         return await asyncio.gather(share(), share())
 
     first, second = asyncio.run(main())
@@ -224,7 +245,7 @@ def test_neither_the_start_nor_a_break_blocks_the_loop(monkeypatch):
         )
         asyncio.run(main())
     release.set()
-    assert joins == [0, 0]
+    assert joins == [0]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -260,7 +281,12 @@ def test_batch_that_arrives_just_after_its_timeout_is_no_end():
     def outcome(line):
         def trace(frame, event, arg):
             job = frame.f_locals.get("job")
-            if event == "line" and frame.f_code.co_name != "_wait" and next(lines) == line and job:
+            if (
+                event == "line"
+                and frame.f_code.co_name != "__next__"
+                and next(lines) == line
+                and job
+            ):
                 go.set()
                 job.block(WAIT)
             return trace if frame.f_code.co_filename.endswith("passes.py") else None
@@ -268,7 +294,7 @@ def test_batch_that_arrives_just_after_its_timeout_is_no_end():
         go, lines, tracer = threading.Event(), itertools.count(), sys.gettrace()
         loader = DeviceLoader(range(1), transform=lambda n: go.wait(WAIT) and n, timeout=0.001)
         running = iter(loader)
-        running._start(running._handoff())
+        running._start(Consumer(running._plan))
         sys.settrace(trace)
         try:
             return next(running, "the end")

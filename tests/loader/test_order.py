@@ -56,7 +56,14 @@ def lists(loader):
 def test_each_item_arrives_as_often_as_promised(kind, length, shards, workers, start, options):
     def make(index, workers, **changes):
         shard = (index, shards)
-        return DeviceLoader(kind(length), seed=3, shard=shard, workers=workers, **options | changes)
+        return DeviceLoader(
+            kind(length),
+            seed=3,
+            shard=shard,
+            workers=workers,
+            thread_safe=True,
+            **options | changes,
+        )
 
     whole = []
     for index in range(shards):
@@ -88,7 +95,9 @@ def test_random_transforms_depend_on_seed_and_epoch_not_on_workers(kind):
         return item, ds.sample_rng().random(), ds.sample_rng().random()
 
     def epochs(workers, seed=1):
-        loader = DeviceLoader(kind(20), transform=noise, workers=workers, seed=seed, shuffle=True)
+        loader = DeviceLoader(
+            kind(20), transform=noise, workers=workers, seed=seed, shuffle=True, thread_safe=True
+        )
         return list(loader), list(loader)
 
     first, second = epochs(1)
@@ -173,6 +182,8 @@ def test_iterable_that_hides_a_used_up_generator():
         {"thread_safe": "no"},
         {"isolate_random": None},
         {"on_error": "ignore"},
+        {"processes": "threads"},
+        {"processes": 4},
         {"device": 1.5},
         {"devices": []},
         {"devices": ["cpu"], "device": "cpu"},

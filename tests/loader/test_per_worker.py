@@ -1,6 +1,5 @@
 """Stand-ins from `per_worker`, and how what the program sets on one reaches the workers."""
 
-import asyncio
 import copy
 import functools
 import io
@@ -12,8 +11,8 @@ import numpy
 import pytest
 
 import devicestack as ds
-from devicestack import DeviceLoader, LoaderWarning
-from support import WAIT, in_thread
+from devicestack import DeviceLoader
+from support import WAIT, eventually
 from support.loading import AnyDataset, values
 
 COUNT = 40
@@ -45,21 +44,34 @@ def test_per_worker_as_the_source(workers):
     assert set(loader) == {7}
 
 
-def test_assignment_to_a_stand_in_counts_on_any_thread_until_it_is_deleted():
-    class Resized(Dataset):
-        size = 1
+def test_assignment_to_a_stand_in_is_refused_and_changes_nothing():
+    source = ds.per_worker(Shifted)
+    with pytest.raises(AttributeError, match=r"'epoch'.*inside the factory"):
+        source.epoch = 3
+    with pytest.raises(AttributeError, match=r"'read'.*inside the factory"):
+        del source.read
+    assert (source.epoch, set(DeviceLoader(source))) == (0, {0})
 
-        def __len__(self):
-            return self.size
 
-    async def drain():
-        return [each async for each in DeviceLoader(source)]
+def test_stand_in_as_the_source_runs_on_every_worker():
+    both = threading.Barrier(2)
+    source = ds.per_worker(lambda: Dataset(lambda self, index: both.wait(WAIT)))
+    assert sorted(DeviceLoader(source, sampler=range(2), workers=2)) == [0, 1]
 
-    source = ds.per_worker(Resized)
-    source.size = 3
-    assert asyncio.run(drain()) == [0, 1, 2]
-    del source.size
-    assert asyncio.run(drain()) == [0]
+
+def test_each_thread_opens_its_own_and_closes_it_when_it_ends():
+    files, both = [], threading.Barrier(2)
+
+    def read(self, index):
+        if index in (8, 16):
+            both.wait(WAIT)
+        self.file.seek(index)
+        return self.file.read(1)[0]
+
+    file = ds.per_worker(lambda: files.append(new := io.BytesIO(bytes(range(COUNT)))) or new)
+    loader = DeviceLoader(Dataset(read, file=file), batch_size=8, thread_safe=True)
+    assert values(loader) == list(range(COUNT))
+    eventually(lambda: [each.closed for each in files] == [True, True])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -76,27 +88,14 @@ def test_each_object_of_a_stand_in_gets_the_programs_whole_set_epoch_once(worker
     assert set(loader) == {"3/10"}
 
 
-def test_set_up_that_only_this_threads_object_got_is_warned_of():
-    class Resized(Dataset):
-        def describe(self):
-            return "a dataset"
-
-        def resize(self, size):
-            self.size = size
-
-    source = ds.per_worker(Resized)
-    assert (source.describe(), len(list(DeviceLoader(source)))) == ("a dataset", COUNT)
-    source.resize(224)
-    with pytest.warns(LoaderWarning, match=r"source\.resize\(\) changed only.*per_worker"):
-        list(DeviceLoader(source))
-
-
 def test_per_worker_passes_everything_on_and_pickles():
     stand_in = ds.per_worker(dict)
     stand_in["a"] = 1
     assert ("a" in stand_in, list(stand_in), stand_in.get("a"), bool(stand_in)) == (1, ["a"], 1, 1)
     assert len(pickle.loads(pickle.dumps(stand_in))) == len(copy.deepcopy(stand_in)) == 0
     assert b"_loader" not in pickle.dumps(stand_in)
+    (shifted := ds.per_worker(Shifted)).set_epoch(4)
+    assert copy.deepcopy(shifted)[0] == 4
     with ds.per_worker(io.BytesIO) as file:
         assert file.write(b"a") == 1
     assert ds.per_worker(lambda: abs)(-1) == 1
@@ -136,22 +135,8 @@ def test_loader_over_a_stand_in_as_the_source_of_another(workers):
     assert [set(loader) for _ in range(3)] == [{0}, {1}, {2}]
 
 
-def test_settings_reach_the_workers_in_the_programs_order():
-    class Planned(Dataset):
-        size = 1
-
-        def set_epoch(self, epoch):
-            self.planned = self.size
-
-    source = ds.per_worker(lambda: Planned(lambda self, index: self.planned))
-    loader = DeviceLoader(source)
-    assert set(loader) == {1}
-    source.size = 224
-    assert set(loader) == {224}
-
-
 @pytest.mark.parametrize("is_source", [True, False])
-def test_worker_that_is_slow_to_open_gets_no_setting_from_after_its_pass_began(is_source):
+def test_worker_that_is_slow_to_open_gets_no_epoch_from_after_its_pass_began(is_source):
     built, building, changed = [], threading.Event(), threading.Event()
 
     def build():
@@ -166,30 +151,14 @@ def test_worker_that_is_slow_to_open_gets_no_setting_from_after_its_pass_began(i
         return epoch
 
     calls, source = itertools.count(), ds.per_worker(build)
-    source.epoch = 5
+    source.set_epoch(5)
     given = source if is_source else Dataset(lambda self, index: source[index])
-    batches = iter(DeviceLoader(given, transform=leave_work_for_the_second))
+    batches = iter(DeviceLoader(given, transform=leave_work_for_the_second, thread_safe=True))
     first = next(batches)
     assert building.wait(WAIT)
-    source.epoch = 6
+    source.set_epoch(6)
     changed.set()
     assert {first, *batches} == {5}
-
-
-def test_iterable_gets_no_setting_from_after_its_pass_began():
-    class Stream:
-        def __iter__(self):
-            yield self.value
-
-    def build():
-        if next(builds) == 1:  # the program's, and then the reader's
-            in_thread(setattr, source, "value", 6)
-        return Stream()
-
-    builds, source = itertools.count(), ds.per_worker(build)
-    source.value = 5
-    loader = DeviceLoader(source)
-    assert [list(loader), list(loader)] == [[5], [6]]
 
 
 def test_set_epoch_that_is_no_plain_method_reaches_the_workers():

@@ -17,6 +17,9 @@ def test_attributes_that_training_scripts_read():
     assert (loader.dataset is source, loader.sampler is sampler, loader.batch_size) == (1, 1, 2)
     batched = DeviceLoader(source, batch_sampler=[sampler])
     assert (batched.sampler, batched.batch_size) == (None, None)
+    assert list(batched.batch_sampler) == [sampler]
+    with pytest.raises(TypeError, match="for trainers"):
+        list(loader.batch_sampler)
 
 
 def test_subclass_may_keep_its_own_values_under_those_names():
@@ -24,7 +27,7 @@ def test_subclass_may_keep_its_own_values_under_those_names():
         def __init__(self):
             self.dataset = "mine"
             super().__init__(range(2))
-            self.batch_size = 8
+            self.batch_size = self.collate_fn = 8
 
     loader = Loader()
     assert (loader.dataset, loader.batch_size, list(loader)) == ("mine", 8, [0, 1])
@@ -58,7 +61,7 @@ def test_subset_is_read_by_samples_unless_its_dataset_reads_batches():
 
 
 def test_dataset_that_also_poses_as_an_array_is_read_by_samples():
-    class Normalised(need("torch").utils.data.Dataset):
+    class Normalised:
         data = numpy.array([[1.0, 2.0], [4.0, 8.0]])
         shape = data.shape
 

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import threading
 from random import random as imported_early
 
 import numpy
@@ -11,12 +10,16 @@ from numpy.random import rand
 
 import devicestack as ds
 from devicestack import DeviceLoader, LoaderWarning
-from support import WAIT, need
+from support import installed, need, python
+from support.loading import Drawing
+
+ISOLATED, PROCESSES = {"isolate_random": True}, {"processes": True}
+seeded_ways = pytest.mark.parametrize("way", [ISOLATED, PROCESSES], ids=str)
 
 
-def python_and_numpy(item, held=random.uniform):
+def python_and_numpy(item, held=random.uniform, generator=rand.__self__):
     draws = random.random(), imported_early(), random.gauss(0, 1), held(0, 1)
-    return item, *draws, numpy.random.normal(), rand(), numpy.random.sample()
+    return item, *draws, numpy.random.normal(), rand(), generator.rand()
 
 
 def pytorch(item):
@@ -37,24 +40,52 @@ def states():
 @pytest.mark.parametrize("source", [range(12), set(range(12))], ids=type)
 @pytest.mark.parametrize("augment", [python_and_numpy, pytorch])
 def test_unchanged_augmentations_repeat(augment, source):
-    def make(workers, seed=0):
-        options = {"transform": augment, "isolate_random": True, "shuffle": True}
-        return DeviceLoader(source, workers=workers, seed=seed, **options)
+    def make(seed=0, **way):
+        return DeviceLoader(source, seed=seed, transform=augment, shuffle=True, **way)
 
     augment(0)
-    before, loader = states(), make(3)
+    before, loader = states(), make(workers=3, **PROCESSES)
     first, second = list(loader), list(loader)
-    assert list(make(0)) == first != list(make(1, seed=1))
+    assert list(make(**ISOLATED)) == first != list(make(seed=1, **ISOLATED))
+    assert list(make(workers=0, **PROCESSES)) == first
     draws = [draw for _, *each in first + second for draw in each]
     assert len(set(draws)) == len(draws)
-    resumed = make(2)
+    resumed = make(**PROCESSES)
     resumed.set_epoch(1, start=5)
     assert list(resumed) == second[5:]
     assert states() == before
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_seeding_in_a_sample_works_and_leaves_the_programs_generators_alone(workers):
+@seeded_ways
+@pytest.mark.parametrize("libraries", [("random", "numpy"), ("random", "numpy", "torch")], ids=len)
+def test_draws_are_those_of_release_0_3_0(way, libraries):
+    def load(source, **options):
+        return list(DeviceLoader(source, seed=5, **way | options))
+
+    def expected(*rows):
+        return [row[: len(libraries)] for row in rows]
+
+    def seeding():
+        numpy.random.seed(1)
+        if "torch" in libraries:
+            need("torch").manual_seed(2)
+        yield from map(data.__getitem__, range(3))
+
+    data = Drawing(libraries)
+    list(map(need, libraries))
+    assert load(data) == expected([952, 395, 801], [505, 98, 263], [91, 144, 376])
+    options = {"sampler": [2, 2], "batch_size": 2, "collate": lambda items: [*items, data[0]]}
+    assert load(data, **options) == [expected([91, 144, 376], [7, 488, 29], [387, 149, 106])]
+    # An iterable and a sampler run in this process, where only `isolate_random` seeds them.
+    drawing = map(data.__getitem__, range(3))
+    assert load(drawing, **ISOLATED) == expected([138, 196, 348], [561, 659, 118], [40, 678, 749])
+    assert load(seeding(), **ISOLATED) == expected([138, 37, 848], [561, 235, 487], [40, 908, 301])
+    sampler = (data[0][n] for n in range(2))
+    assert load(range(1000), sampler=sampler, **ISOLATED) == [906, 398]
+
+
+@seeded_ways
+def test_seeding_in_a_sample_works_and_leaves_the_programs_generators_alone(way):
     torch = need("torch")
 
     def seeded(item):
@@ -65,54 +96,52 @@ def test_seeding_in_a_sample_works_and_leaves_the_programs_generators_alone(work
 
     expected = list(map(seeded, range(6)))
     before = states(), torch.get_rng_state().tolist()
-    options = {"transform": seeded, "isolate_random": True, "workers": workers}
-    assert list(DeviceLoader(range(6), **options)) == expected
+    assert list(DeviceLoader(range(6), transform=seeded, **way)) == expected
     assert (states(), torch.get_rng_state().tolist()) == before
 
 
-def test_program_draws_its_own_numbers_during_a_pass_and_nothing_stays_replaced():
-    originals, inside, go_on = (random.random, rand), threading.Event(), threading.Event()
+@seeded_ways
+def test_program_draws_its_own_numbers_during_a_pass_and_nothing_is_replaced(way):
+    def functions():
+        return [*vars(random).values(), *vars(numpy.random).values(), imported_early, rand]
 
-    def pause(item):
+    def is_untouched(_):
         random.random()
-        if item == 1:
-            inside.set()
-            assert go_on.wait(WAIT)
+        return all(old is new for old, new in zip(originals, functions(), strict=True))
 
+    originals, own = functions(), random.Random(5)
     random.seed(5)
-    running = iter(DeviceLoader(range(3), transform=pause, isolate_random=True))
-    next(running)
-    assert inside.wait(WAIT)
-    assert random.random() == random.Random(5).random()
-    go_on.set()
-    list(running)
-    for thread in threading.enumerate():
-        if thread.name.startswith("devicestack-loader"):
-            thread.join(WAIT)
-    assert (random.random, rand) == originals
+    for untouched in DeviceLoader(range(3), transform=is_untouched, **way):
+        assert (untouched, random.random()) == (True, own.random())
 
 
-def test_samplers_iterables_and_collate_are_isolated_too():
-    class Shuffling:
+def test_compilers_that_know_the_random_functions_work_during_a_pass():
+    installed("numba"), installed("torch")
+    script = """
+        import random, numba, torch, devicestack as ds
+        jitted = numba.njit(lambda: random.uniform(2, 3))
+        traced = torch.compile(lambda x: x + random.uniform(2, 3), backend="eager", fullgraph=True)
+        transform = lambda n: (int(jitted()), int(traced(torch.zeros(()))))
+        print(list(ds.DeviceLoader(range(2), transform=transform, isolate_random=True)))
+    """
+    assert python(script) == "[(2, 2), (2, 2)]"
+
+
+def test_iterable_that_seeds_at_its_start_goes_on_from_that_seed():
+    class Eager:
         def __iter__(self):
-            return iter(random.sample(range(20), 20))
+            random.seed(1)
+            return (random.random() for _ in range(3))
 
-    def seeding():
-        random.seed(1)
-        return (yield from (random.random() for _ in range(3)))
+    def lazy():
+        yield from Eager()
 
-    def load(source, **options):
-        return list(DeviceLoader(source, isolate_random=True, **options))
-
-    options = {"batch_size": 4, "collate": lambda items: [*items, random.random()], "seed": 0}
-    assert load(Shuffling(), **options) == load(Shuffling(), workers=0, **options)
-    options["sampler"] = Shuffling()
-    assert load(range(20), **options) == load(range(20), workers=0, **options)
     own = random.Random(1)
-    assert load(seeding()) == [own.random() for _ in range(3)]
+    expected = [own.random() for _ in range(3)]
+    assert [list(DeviceLoader(each, **ISOLATED)) for each in (Eager(), lazy())] == [expected] * 2
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     ("name", "draw"),
     [("random", random.random), ("numpy.random", rand), ("torch", lambda: need("torch").rand(1))],
@@ -121,25 +150,20 @@ def test_seeded_loader_warns_of_a_global_generator(name, draw, workers):
     draw()
     options = {"transform": lambda _: float(draw()), "workers": workers}
     loader = DeviceLoader(range(4), seed=0, **options)
-    with pytest.warns(LoaderWarning, match=f"of {name}\\..*isolate_random=True") as caught:
+    with pytest.warns(LoaderWarning, match=f"of {name},.*isolate_random=True") as caught:
         list(itertools.chain(loader, loader))
     assert [each.filename for each in caught] == [__file__]
     list(DeviceLoader(range(4), **options))
     list(DeviceLoader(range(4), seed=0, transform=lambda _: ds.sample_rng().random()))
 
 
-def test_draw_that_cannot_be_isolated_warns():
-    held = rand.__self__
-    loader = DeviceLoader([0], transform=lambda _: held.rand(), seed=0, isolate_random=True)
-    with pytest.warns(LoaderWarning, match="cannot reach.*sample_rng"):
-        list(loader)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_sample_that_a_sampler_repeats_is_augmented_anew(workers):
+@pytest.mark.parametrize("keys", [(0, 1), ("a", 2**70)], ids=str)
+@pytest.mark.parametrize("way", [{}, ISOLATED, PROCESSES], ids=str)
+def test_sample_that_a_sampler_repeats_is_augmented_anew(way, keys):
     def make(indices):
-        options = {"seed": 0, "isolate_random": True, "batch_size": 2, "workers": workers}
-        return DeviceLoader(range(2), sampler=indices, transform=lambda _: rand(), **options)
+        draw = rand if way else lambda: ds.sample_rng().random()
+        options = {"sampler": [keys[n] for n in indices], "transform": lambda _: draw()}
+        return DeviceLoader(dict.fromkeys(keys), seed=0, batch_size=2, **options, **way)
 
     draws = numpy.concatenate(list(make([0, 0, 1, 0, 1, 0]))).tolist()
     assert len(set(draws)) == 6

@@ -34,19 +34,20 @@ def lists(batches):
     return [batch.tolist() for batch in batches]
 
 
-@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize(
+    "where", [{"workers": 0}, {}, {"thread_safe": True}, {"processes": True}], ids=str
+)
 @pytest.mark.parametrize(
     "make",
     [
         lambda: {"source": Failing()},
         lambda: {"source": FailingTogether()},
-        lambda: {"source": map(checked, range(12))},
         lambda: {"source": numpy.arange(12), "transform": checked},
         lambda: {"source": (n for n in range(12)), "transform": checked},
     ],
 )
-def test_bad_samples_are_logged_and_left_out(make, workers, caplog):
-    loader = DeviceLoader(**make(), batch_size=4, workers=workers, on_error=" Skip")
+def test_bad_samples_are_logged_and_left_out(make, where, caplog):
+    loader = DeviceLoader(**make(), batch_size=4, on_error=" Skip", **where)
     assert lists(loader) == [[0, 2, 3], [8, 9, 10]]
     assert (loader.stats.skipped, loader.stats.batches) == (sorted(BAD), 2)
     assert caplog.messages == [f"Skipped sample {n}: OSError: bad {n}" for n in sorted(BAD)]
@@ -89,8 +90,10 @@ def test_what_cannot_be_skipped_is_raised():
     def interrupt(_):
         raise KeyboardInterrupt
 
-    with pytest.raises(OSError, match="a generator ends when it raises"):
-        list(DeviceLoader((checked(n) for n in range(12)), on_error="skip"))
+    # `map` could go on after its function's error, but not after the generator's.
+    for source in (map(checked, range(12)), map(int, (checked(n) for n in range(12)))):
+        with pytest.raises(OSError, match="cannot skip an iterator's own error"):
+            list(DeviceLoader(source, on_error="skip"))
     with pytest.raises(OSError, match="collating"):
         list(DeviceLoader(range(12), collate=checked, on_error="skip"))
     with pytest.raises(KeyboardInterrupt):

@@ -208,9 +208,9 @@ def test_set_epoch_is_passed_on_unless_the_program_does_it(role):
         return DeviceLoader(each) if role == "source" else DeviceLoader(range(99), sampler=each)
 
     shared = Reshuffling()
-    for _ in range(2):
+    for found in (0, 2):  # a new loader's first pass keeps the epoch that it finds
         loader = make(shared)
-        assert [list(loader) for _ in range(3)] == [[0], [1], [2]]
+        assert [list(loader) for _ in range(3)] == [[found], [1], [2]]
     for epochs in ([0, 10, 20, 20], [5, 6, 0]):
         loader = make(own := Reshuffling())
         assert [(own.set_epoch(n), *loader)[1] for n in epochs] == epochs
@@ -257,25 +257,25 @@ def test_iterable_of_gpu_arrays_made_on_its_own_stream(cupy_gpus, workers):
                 array.data.memset_async(n, array.nbytes)
                 yield array
 
-    loader = DeviceLoader(source(), batch_size=2, device=0, workers=workers)
+    loader = DeviceLoader(source(), batch_size=2, device=0, workers=workers, thread_safe=True)
     assert [ds.to_cpu(batch)[:, -1].tolist() for batch in loader] == [[1, 2], [3, 4], [5, 6]]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_scope_that_the_source_leaks_reaches_nobody_else(gpus, workers):
+@pytest.mark.parametrize("where", [{"workers": 0}, {}, {"thread_safe": True}], ids=str)
+def test_scope_that_the_source_leaks_reaches_nobody_else(gpus, where):
     def source():
         with ds.device(gpus[2]):
             for _ in range(3):
                 yield gpus.both()
 
     with ds.device(gpus[1]):
-        loader = DeviceLoader(source(), transform=lambda n: (n, gpus.both()), workers=workers)
+        loader = DeviceLoader(source(), transform=lambda n: (n, gpus.both()), **where)
     seen = {(*batch, gpus.both()) for batch in loader}
     assert seen == {((gpus[2],) * 2, (gpus[1],) * 2, (-1, 0))}
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_source_is_closed_on_the_thread_that_read_it(workers):
+@pytest.mark.parametrize("where", [{"workers": 0}, {}, {"thread_safe": True}], ids=str)
+def test_source_is_closed_on_the_thread_that_read_it(where):
     class Locked:
         lock = threading.RLock()
 
@@ -287,7 +287,7 @@ def test_source_is_closed_on_the_thread_that_read_it(workers):
                 finally:
                     connection.close()
 
-    loader = DeviceLoader(Locked(), workers=workers, timeout=WAIT)
+    loader = DeviceLoader(Locked(), timeout=WAIT, **where)
     assert [next(iter(loader)) for _ in range(3)] == [0, 0, 0]
 
 

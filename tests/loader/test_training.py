@@ -20,6 +20,9 @@ class Stream:
 
 
 class Seeded:
+    def __init__(self):
+        self.set_epoch(0)
+
     def set_epoch(self, epoch):
         self.random = random.Random(epoch)
 
@@ -47,7 +50,9 @@ def lists(batches):
 @pytest.mark.parametrize("kind", KINDS)
 def test_resuming_delivers_exactly_the_rest(kind, taken):
     def make(workers):
-        return DeviceLoader(**KINDS[kind](), batch_size=3, transform=noisy, workers=workers)
+        return DeviceLoader(
+            **KINDS[kind](), batch_size=3, transform=noisy, workers=workers, thread_safe=True
+        )
 
     first = make(3)
     list(first)
@@ -90,6 +95,14 @@ def test_state_of_another_loader_is_refused_and_changes_nothing(change):
     assert loader.state_dict() == before
 
 
+def test_state_is_that_of_the_pass_that_delivered_last():
+    first, second = (DeviceLoader(range(8), batch_size=2, shuffle=True, seed=0) for _ in "ab")
+    running = iter(first)
+    next(running), next(iter(first)), next(running)  # a peek in mid-epoch
+    second.load_state_dict(first.state_dict())
+    assert (first.epoch, lists(second)) == (0, lists(running))
+
+
 def test_state_of_version_1_opens():
     stored = """{"version": 1, "seed": 0, "epoch": 1, "batch": 4, "checksum": null, "length": 23,
         "batch_size": 4, "shard": [0, 1], "uneven": null, "drop_last": false, "shuffle": true,
@@ -116,7 +129,10 @@ def test_resuming_in_an_order_that_cannot_be_the_same_warns():
 def test_samplers(workers):
     def load(source=None, **options):
         return DeviceLoader(
-            numpy.arange(5) * 10 if source is None else source, workers=workers, **options
+            numpy.arange(5) * 10 if source is None else source,
+            workers=workers,
+            thread_safe=True,
+            **options,
         )
 
     loader = load(sampler=numpy.array([4, 4, -5]), batch_size=2)
@@ -180,7 +196,12 @@ def test_same_batches_as_pytorchs_dataloader(indices, size, drop_last, data):
     collate = draw(None, tools.default_collate, lambda items: tools.default_collate(items[::-1]))
     theirs = tools.DataLoader(source, collate_fn=collate, **options)
     ours = DeviceLoader(
-        source, collate=collate, workers=draw(0, 3), convert=torch.from_dlpack, **options
+        source,
+        collate=collate,
+        workers=draw(0, 3),
+        thread_safe=True,
+        convert=torch.from_dlpack,
+        **options,
     )
     assert len(ours) == len(theirs)
     torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)

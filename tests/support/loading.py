@@ -1,6 +1,15 @@
-"""A dataset that a test builds from a function, and what a pass over it gives."""
+"""Datasets for the loader's tests, and what a pass over them gives and leaves."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import random
+from pathlib import Path
 
 import numpy
+
+import devicestack as ds
 
 
 class AnyDataset:
@@ -19,3 +28,52 @@ class AnyDataset:
 
 def values(loader):
     return numpy.concatenate(list(loader)).tolist()
+
+
+class Numbers:
+    """Sample `n` is `width` copies of `n`. Spawned processes can import it."""
+
+    def __init__(self, count, width=1 << 13):
+        self.count, self.width = count, width
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return numpy.full(self.width, index)
+
+
+class Drawing:
+    """It draws from every global generator that `libraries` names."""
+
+    def __init__(self, libraries=("random", "numpy")):
+        self.libraries = libraries
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return [_DRAWS[name]() for name in self.libraries]
+
+
+_DRAWS = {
+    "random": lambda: random.randrange(1000),
+    "numpy": lambda: int(numpy.random.randint(1000)),
+    "torch": lambda: int(importlib.import_module("torch").randint(1000, ())),
+}
+
+
+def on_gpu(item):
+    with ds.device(0):
+        return item
+
+
+def add_shared(value, item):
+    return item + (value.value if hasattr(value, "value") else int(value))
+
+
+def resources():
+    """This process's children, descriptors and mappings of the loader's shared memory."""
+    gc.collect()
+    mappings = Path("/proc/self/maps").read_text().count("devicestack-batch")
+    return len(multiprocessing.active_children()), len(os.listdir("/proc/self/fd")), mappings

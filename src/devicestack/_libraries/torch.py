@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +13,10 @@ from .._arrays.kind import Kind, as_bits, native, working_on
 from .._arrays.kinds import is_host_array
 from .._backends.local import ThreadLocal, per_thread
 from .._backends.virtual.devices import virtual_libraries
+from .._checks import import_numpy
 from .._core.device import Device, DummyDevice, from_id
 from .._core.streams import NewStream, ScopeStream
-from .._core.thread import local, on_gpu
+from .._core.thread import local
 from ._setting import Setting, at_every_entry
 
 torch: Any = importlib.import_module("torch")
@@ -83,9 +83,31 @@ class _Tensors(Kind):
         if is_host_array(array):
             tensor = _from_host(array)
         else:
-            self.check(self.locate(array))
-            tensor = _from_gpu(array, array.device.id)
+            tensor = self._from_gpu(array)
         return tensor if dtype is None else tensor.view(getattr(torch, dtype))
+
+    def _from_gpu(self, array: Any) -> Any:
+        self.check(device := self.locate(array))
+        with working_on(device):
+            # This makes PyTorch's current stream wait for CuPy's.
+            tensor = torch.from_dlpack(array.copy() if min(array.strides, default=0) < 0 else array)
+            if not _backends.active.virtual:
+                # CuPy would reuse the block as soon as it is dropped, whatever stream reads it.
+                self.finish(tensor := tensor.clone())
+        return tensor
+
+    def empty_like(self, array: Any, dtype: str | None, gpu: Device) -> Any:
+        """A tensor to copy a NumPy or CuPy array into. `dtype` is as in `adopt`.
+
+        PyTorch allocates it on its current stream.
+        """
+        wanted = _dtype_for(array.dtype) if dtype is None else getattr(torch, dtype)
+        with torch.inference_mode(False):  # a loader allocates ahead, for a step that may train
+            return torch.empty(array.shape, dtype=wanted, device=torch.device("cuda", gpu.id))
+
+    def current_stream(self, gpu: Device) -> int:
+        """CUDA's handle for PyTorch's current stream."""
+        return int(torch.cuda.current_stream(gpu.id).cuda_stream)
 
     def finish(self, array: Any) -> None:
         if array.is_cuda and not _backends.active.virtual:
@@ -119,28 +141,11 @@ def _from_host(array: Any) -> Any:
     return torch.from_numpy(array)
 
 
-def _from_gpu(array: Any, gpu: int) -> Any:
-    with on_gpu(gpu):
-        if min(array.strides, default=0) < 0:
-            array = array.copy()
-        tensor = torch.from_dlpack(array)  # this makes PyTorch's current stream wait for CuPy's
-    streams = _backends.active.streams()
-    if streams is not None:
-        owner, reader = streams.current(gpu), torch.cuda.current_stream(gpu)
-        if owner.ptr != reader.cuda_stream:
-            weakref.finalize(array, _outlast, streams, gpu, owner, reader).atexit = False
-    return tensor
-
-
-def _outlast(streams: Any, gpu: int, owner: Any, reader: Any) -> None:
-    """CuPy hands a freed block straight back to its own stream, which must wait for PyTorch's."""
-    if _backends.active.forked or _backends.active.virtual:
-        return
-    with on_gpu(gpu):
-        if not streams.is_per_thread(owner):
-            _as_torch_stream(owner, gpu).wait_stream(reader)
-        elif reader.cuda_stream:  # CUDA itself orders a per-thread stream with the default one
-            reader.synchronize()
+@functools.cache
+def _dtype_for(dtype: Any) -> Any:
+    if dtype.type.__module__ == "ml_dtypes":
+        return getattr(torch, dtype.name)
+    return torch.from_numpy(import_numpy().empty(0, dtype)).dtype
 
 
 # PyTorch's allocator may record on any stream that it has seen, whenever it frees a tensor. So

@@ -1,1 +1,9 @@
-"""`DeviceLoader`. To follow one batch, read `loader`, `passes`, `batch` and `staging`."""
+"""`DeviceLoader`. The folders follow one batch.
+
+- `loader` is the public class, and `options` holds its checked arguments.
+- `order` decides which samples a batch has.
+- `sources` reads them.
+- `batch` transforms and collates them.
+- `workers` decides where that happens: inline, on threads or in processes.
+- `delivery` hands the batches over in order, on their devices.
+"""

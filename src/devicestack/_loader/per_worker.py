@@ -1,62 +1,60 @@
-"""`per_worker`: a stand-in for an object that each thread must open for itself."""
+"""`per_worker`: a stand-in for an object that each thread and process must open for itself."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
+import itertools
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .._checks import check_callable
 from . import sample
-from .isolation import call_at
+from .randomness import call_at
 
 T = TypeVar("T")
-_opened = threading.local()  # in a loader's worker, `.objects` lists what it must close
-# By `id`, the stand-ins that have settings for `all_settings` to copy.
-_with_settings: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()
 
 
-@dataclass(eq=False)
-class _Setting:
-    """An assignment, or a call of `set_epoch`, that other threads' objects must get too."""
+class _EpochCall(NamedTuple):
+    """A call of `set_epoch` that one of a stand-in's objects has had, and the others must get."""
 
+    number: int  # a later call has a higher one
     apply: Callable[[Any], object]
-    origin: Any  # the object that got it first
-    value: Any = None  # what was assigned
+
+
+_numbers = itertools.count()
+_worker = threading.local()  # in a loader's worker, `.closing` closes what the worker has opened
+_with_epochs: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()
 
 
 class PerWorker:
-    __slots__ = ("__weakref__", "_calls", "_factory", "_local", "_settings")
+    __slots__ = ("__weakref__", "_epoch_call", "_factory", "_local")
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         object.__setattr__(self, "_factory", factory)
         object.__setattr__(self, "_local", threading.local())
-        # What the program has done through it, other than to load a sample.
-        object.__setattr__(self, "_settings", {})  # by name, the oldest first
-        object.__setattr__(self, "_calls", set())  # the other methods that changed attributes
+        object.__setattr__(self, "_epoch_call", None)
 
     def __getattr__(self, name: str) -> Any:
         if name == "__deepcopy__":  # a copy must be a stand-in too
             raise AttributeError(name)
         found = getattr(own(self), name)
-        if inspect.ismethod(found) and _is_setting_up():
-            return functools.wraps(found)(functools.partial(_call_and_note, self, found))
+        if name == "set_epoch":
+            return functools.wraps(found)(functools.partial(_set_epoch, self))
         return found
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(own(self), name, value)
-        if _is_setting_up():
-            _note(self, name, _Setting(lambda each: setattr(each, name, value), own(self), value))
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        raise AttributeError(
+            f"Cannot change {name!r} through a per_worker stand-in, because each worker has an"
+            " object of its own. Do it inside the factory, the function that you give to"
+            " per_worker."
+        )
 
-    def __delattr__(self, name: str) -> None:
-        delattr(own(self), name)
-        self._settings.pop(name, None)
+    __delattr__ = __setattr__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return own(self)(*args, **kwargs)
@@ -65,7 +63,10 @@ class PerWorker:
         return f"per_worker({self._factory!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return per_worker, (self._factory,)
+        return per_worker, (self._factory,), self._epoch_call and self._epoch_call.apply
+
+    def __setstate__(self, apply: Callable[[Any], object]) -> None:
+        _note_epoch(self, apply)
 
 
 # Python looks these up on the class, so `__getattr__` never sees them.
@@ -80,17 +81,22 @@ for _name, _operation in _OPERATIONS.items():
 
 
 def per_worker(factory: Callable[[], T]) -> T:
-    """A stand-in that gives each thread an object of its own, such as an open file.
+    """A stand-in that gives each thread and process an object of its own, such as an open file.
 
     Use it as a loader's source, or as an attribute of one. Attributes, calls, indexing and
-    iteration are passed on to the calling thread's object. An attribute that you assign is also
-    set on the objects that a loader's workers make later. It pickles where `factory` does.
+    iteration are passed on to the caller's own object. Only a call of `set_epoch` reaches the
+    others too, so set the object up inside `factory`. The stand-in pickles where `factory` does.
 
     Parameters
     ----------
     factory : callable
         Called with no argument, at each thread's first use. If the result has a `close` method,
         that is called when a loader's worker ends.
+
+    Raises
+    ------
+    AttributeError
+        Later, if an attribute is assigned to the stand-in.
 
     Examples
     --------
@@ -109,30 +115,18 @@ def own(value: Any) -> Any:
         return value
     local = value._local
     if getattr(local, "process", None) != os.getpid():  # a fork must not share a file's position
-        local.object, local.applied = _call_for(sample.OPEN, value._factory), {}
+        local.object, local.epoch_number = _call_for(sample.OPEN, value._factory), -1
         local.process = os.getpid()
-        getattr(_opened, "objects", []).append(local.object)
-        if (at := sample.cursor.get()) is not None:
-            up_to_date(value, at.settings)
+        if hasattr(_worker, "closing") and callable(getattr(local.object, "close", None)):
+            _worker.closing.callback(local.object.close)
+    if (call := value._epoch_call) is not None:
+        at = sample.cursor.get()
+        if at is not None and at.epoch_calls is not None:
+            call = at.epoch_calls.get(value)
+        if call is not None and call.number > local.epoch_number:
+            local.epoch_number = call.number
+            _call_for(sample.SAMPLER, call.apply, local.object)
     return local.object
-
-
-def all_settings() -> dict[PerWorker, dict[str, _Setting]]:
-    """A pass keeps these, or a slow worker would get a setting that is meant for a later pass."""
-    living = (reference() for reference in _with_settings.valuerefs())
-    return {each: each._settings.copy() for each in living if each is not None}
-
-
-def up_to_date(value: Any, kept: dict[PerWorker, dict[str, _Setting]] | None = None) -> Any:
-    """`own(value)`, with the settings made on other threads' objects: those `kept`, or today's."""
-    if (found := own(value)) is value:
-        return value
-    settings = value._settings.copy() if kept is None else kept.get(value, {})
-    for name, setting in settings.items():
-        if setting.origin is not found and value._local.applied.get(name) is not setting:
-            value._local.applied[name] = setting
-            _call_for(sample.SAMPLER, setting.apply, found)
-    return found
 
 
 def _call_for(purpose: int, function: Callable[..., Any], *args: Any) -> Any:
@@ -142,42 +136,36 @@ def _call_for(purpose: int, function: Callable[..., Any], *args: Any) -> Any:
     return call_at(at.sibling(purpose), function, *args)
 
 
+def epoch_calls() -> dict[PerWorker, _EpochCall]:
+    """A pass keeps these, or a slow worker would get the epoch of a later pass."""
+    living = (reference() for reference in _with_epochs.valuerefs())
+    return {each: each._epoch_call for each in living if each is not None}
+
+
 def share_epoch(value: Any, origin: Any, /, *args: Any, **kwargs: Any) -> None:
     """If `value` is a stand-in, its other objects get the `set_epoch` that `origin` has had."""
     if type(value) is PerWorker:
-        call = operator.methodcaller("set_epoch", *args, **kwargs)
-        _note(value, "set_epoch", _Setting(call, origin))
+        number = _note_epoch(value, operator.methodcaller("set_epoch", *args, **kwargs))
+        if getattr(value._local, "object", None) is origin:
+            value._local.epoch_number = number
 
 
-def _is_setting_up() -> bool:
-    """Whether the caller is the program, or a `set_epoch` that a loader has called."""
-    return (at := sample.cursor.get()) is None or at.purpose == sample.SAMPLER
-
-
-def _note(stand_in: PerWorker, name: str, setting: _Setting) -> None:
-    stand_in._settings.pop(name, None)  # it must come after the others, as it did in the program
-    stand_in._settings[name] = setting
-    _with_settings[id(stand_in)] = stand_in
-
-
-def _call_and_note(stand_in: PerWorker, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    held = getattr(method.__self__, "__dict__", {})
-    before = dict(held)
-    result = method(*args, **kwargs)
-    if method.__name__ == "set_epoch":
-        share_epoch(stand_in, own(stand_in), *args, **kwargs)
-    elif any(value is not before.get(name) for name, value in list(held.items())):
-        stand_in._calls.add(method.__name__)
+def _set_epoch(stand_in: PerWorker, /, *args: Any, **kwargs: Any) -> Any:
+    target = own(stand_in)
+    result = target.set_epoch(*args, **kwargs)
+    share_epoch(stand_in, target, *args, **kwargs)
     return result
 
 
-def lost_call(value: Any) -> str | None:
-    """A method by which the program has set up a stand-in's object, which workers would miss."""
-    return min(value._calls, default=None) if type(value) is PerWorker else None
+def _note_epoch(stand_in: PerWorker, apply: Callable[[Any], object]) -> int:
+    call = _EpochCall(next(_numbers), apply)
+    object.__setattr__(stand_in, "_epoch_call", call)
+    _with_epochs[id(stand_in)] = stand_in
+    return call.number
 
 
-def opened_here() -> list[Any]:
-    """Begin to list the objects that this thread opens."""
-    objects: list[Any] = []
-    _opened.objects = objects
-    return objects
+@contextlib.contextmanager
+def closing_opened() -> Iterator[None]:
+    """At the block's end, close the objects that this thread has opened, the newest first."""
+    with contextlib.ExitStack() as _worker.closing:
+        yield

@@ -1,4 +1,4 @@
-"""Which sample a thread is loading, and that sample's random generators."""
+"""Which sample a thread is loading, and that sample's own random generator."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from .._checks import import_numpy
 
 # Separate streams of random numbers, so that no two uses of one seed are correlated.
 SHUFFLE, LOAD, READ, COLLATE, SAMPLER, OPEN = range(6)
+Key = tuple[int, ...]
 
 
 def generator(seed: int, *key: int) -> Any:
@@ -19,27 +20,30 @@ def generator(seed: int, *key: int) -> Any:
 class Cursor:
     """Set while the loader calls the user's code. Moving to the next sample is a single store."""
 
-    seeded: str | None = None  # a library whose global generator the user's code has seeded
-    repeat = 0  # how often a sampler has given this sample before, under `isolate_random`
+    sample: Any = 0
+    repeat = 0  # how often a sampler has given this sample before
     passes: tuple[object, ...] = ()  # a token for each pass that this one runs inside, then its own
-    settings: Any = None  # those of every `per_worker` stand-in, as they were when the pass began
+    epoch_calls: Any = None  # each `per_worker` stand-in's `set_epoch`, as the pass found it
+    rng: tuple[Key, Any] | None = None  # the latest `sample_rng()`, after the key that it is for
+
+    # These three are for `randomness`, which seeds the global generators of an `isolated` cursor.
+    seeded_for: Key | None = None
+    states: dict[str, Any] | None = None  # as the previous call under this cursor left them
+    self_seeded: frozenset[str] = frozenset()  # the generators that an iterable seeds by itself
 
     def __init__(self, seed: int, epoch: int, purpose: int, isolated: bool) -> None:
         self.seed = seed
         self.epoch = epoch
         self.purpose = purpose
         self.isolated = isolated
-        self.sample: Any = 0
-        # Generators are made at first use. Each is kept with the purpose and sample that it is for.
-        self.generators: dict[str, tuple[Any, Any]] = {}
 
     def sibling(self, purpose: int) -> Cursor:
         """A new cursor in the same pass."""
         new = Cursor(self.seed, self.epoch, purpose, self.isolated)
-        new.passes, new.settings = self.passes, self.settings
+        new.passes, new.epoch_calls = self.passes, self.epoch_calls
         return new
 
-    def key(self) -> tuple[int, ...]:
+    def key(self) -> Key:
         sample = self.sample
         if type(sample) is not int or sample < 0:  # a sampler may give any key of its source's
             sample = int.from_bytes(repr(sample).encode())
@@ -62,8 +66,7 @@ def sample_rng() -> Any:
     at = cursor.get()
     if at is None:
         return import_numpy().random.default_rng()
-    key, found = at.generators.get("sample_rng", (None, None))
-    if key != at.key():
-        found = generator(at.seed, *at.key())
-        at.generators["sample_rng"] = at.key(), found
-    return found
+    key = at.key()
+    if at.rng is None or at.rng[0] != key:
+        at.rng = key, generator(at.seed, *key)
+    return at.rng[1]

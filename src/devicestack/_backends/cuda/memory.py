@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy
@@ -21,6 +21,7 @@ from .streams import PER_THREAD
 
 _PINNED = 1  # cudaMemoryTypeHost
 _OUT_OF_MEMORY = 2
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 _MAX_UNFINISHED = 1024
 _NO_PINNED_MEMORY = (
     "No pinned memory is left, so batches are copied from pageable memory, which is slower."
@@ -50,6 +51,15 @@ class _Reads:
                     return
                 oldest = self._held[0][0]
             oldest.synchronize()
+
+
+class _ForeignStream(NamedTuple):
+    """Another library's stream, with as much of CuPy's interface as staging needs."""
+
+    ptr: int
+
+    def wait_event(self, event: Any) -> None:
+        cupy.cuda.runtime.streamWaitEvent(self.ptr, event.ptr)
 
 
 class CudaMemory:
@@ -136,37 +146,68 @@ class CudaMemory:
             return numpy.empty(shape, dtype)
         return numpy.frombuffer(block, dtype, size).reshape(shape)
 
-    def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
-        gpu = cupy.cuda.runtime.getDevice()
-        if gpu not in self._stagings:
-            self._stagings.setdefault(gpu, (cupy.cuda.Stream(non_blocking=True), _Reads()))
-        side, reads = self._stagings[gpu]
-        reads.trim(backlog)
+    def register(self, address: int, size: int) -> bool:
+        try:
+            cupy.cuda.runtime.hostRegister(address, size, _FOR_EVERY_GPU)
+        except cupy.cuda.runtime.CUDARuntimeError:
+            return False
+        return True
 
+    def unregister(self, address: int) -> None:
+        cupy.cuda.runtime.hostUnregister(address)
+
+    def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
+        self._staging()[1].trim(backlog)
         # The consumer's stream allocates, so that it gets the blocks back when they are dropped.
         copies: list[Any] = []
-        owner = self.stream()
         try:
             copies.extend(cupy.empty(each.shape, each.dtype, order_of(each)) for each in arrays)
         except BaseException:
             copies.clear()  # the traceback would keep them
             raise
-        _follow_allocation(side, self.mark())
+        addresses = [copy.data.ptr for copy in copies]
+        return copies, self._copy_aside(addresses, self.mark(), arrays, ready), self.stream()
+
+    def stage_into(
+        self, addresses: Sequence[int], stream: Any, arrays: Sequence[Any], ready: Any, backlog: int
+    ) -> Any:
+        self._staging()[1].trim(backlog)
+        allocated = cupy.cuda.Event(disable_timing=True)
+        cupy.cuda.runtime.eventRecord(allocated.ptr, stream[0].ptr)
+        return self._copy_aside(addresses, allocated, arrays, ready)
+
+    def _staging(self) -> tuple[Any, _Reads]:
+        """This GPU's side stream, and the sources of the copies that are queued on it."""
+        gpu = cupy.cuda.runtime.getDevice()
+        if gpu not in self._stagings:
+            self._stagings.setdefault(gpu, (cupy.cuda.Stream(non_blocking=True), _Reads()))
+        return self._stagings[gpu]
+
+    def _copy_aside(
+        self, addresses: Sequence[int], allocated: Any, arrays: Sequence[Any], ready: Any
+    ) -> Any:
+        runtime, (side, reads) = cupy.cuda.runtime, self._staging()
+        _follow_allocation(side, allocated)
         if ready is not None:
             side.wait_event(ready)
         done = cupy.cuda.Event(disable_timing=True)
         try:
-            for copy, array in zip(copies, arrays, strict=True):
-                _copy(copy, array, side)
+            for address, array in zip(addresses, arrays, strict=True):
+                if isinstance(array, numpy.ndarray):
+                    source, way = array.ctypes.data, runtime.memcpyHostToDevice
+                else:
+                    source, way = array.data.ptr, runtime.memcpyDeviceToDevice
+                if array.nbytes:
+                    runtime.memcpyAsync(address, source, array.nbytes, way, side.ptr)
         except BaseException:
             side.synchronize()  # nobody else knows of these copies, so they end here
             raise
         done.record(side)
         reads.hold(done, tuple(arrays))
-        return copies, done, owner
+        return done
 
-    def stream(self) -> Any:
-        stream = _current()
+    def stream(self, handle: int | None = None) -> Any:
+        stream = _current() if handle is None else _ForeignStream(handle)
         return stream, threading.current_thread() if stream.ptr == PER_THREAD else None
 
     def mark(self) -> Any:
@@ -190,8 +231,8 @@ class CudaMemory:
         here = cupy.cuda.runtime.getDevice() if wait else None
         for gpu, reads in list(self._fetches.items()):
             reads.trim(0 if gpu == here else math.inf)
-        for _, reads in list(self._stagings.values()):
-            reads.trim(math.inf)
+        for gpu, (_, reads) in list(self._stagings.items()):
+            reads.trim(0 if gpu == here else math.inf)
 
     def usage(self, gpu: int) -> tuple[int, int]:
         pools = pools_of(gpu)

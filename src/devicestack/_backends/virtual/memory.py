@@ -40,13 +40,17 @@ class VirtualMemory:
     def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
         return [self.module.array(each) for each in arrays], None, None
 
+    def register(self, address: int, size: int) -> bool:
+        return True
+
     def usage(self, gpu: int) -> tuple[int, int]:
         return backend().pool.used[gpu], 0
 
     def _nothing(self, *args: Any, **kwargs: Any) -> None:
         """There are no streams, no unfinished work and no free blocks."""
 
-    stream = mark = wait = finish = release = empty_cache = _nothing
+    stream = mark = wait = finish = release = empty_cache = unregister = _nothing
+    stage_into = _nothing  # other libraries adopt a virtual GPU's own arrays instead
 
 
 shared = VirtualMemory()

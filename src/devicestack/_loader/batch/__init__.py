@@ -1,0 +1,1 @@
+"""How one batch is made: read, transformed, collated and split among the devices."""

@@ -1,0 +1,1 @@
+"""Which samples a pass delivers: indices, samplers, epochs and the saved state."""

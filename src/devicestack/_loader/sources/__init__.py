@@ -1,0 +1,1 @@
+"""How samples are read: from arrays, tables, datasets and iterables."""

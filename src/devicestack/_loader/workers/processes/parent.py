@@ -1,0 +1,270 @@
+"""The loader's side of its worker processes.
+
+Two threads stand between them and the consumer, which therefore never blocks on a child. One sends
+the jobs, and reads an iterable for them. The other receives the batches, and cleans up at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from queue import SimpleQueue
+from typing import Any
+
+from ...._threads.starting import bare
+from ...batch import split
+from ...batch.failures import add_note, named
+from ...batch.job import Job
+from ...delivery.pinning import PinnedArrays
+from ..inline import Inline
+from ..threads import Crew, Queue, join, running
+from ..work import Consumer, Work
+from . import channel, child, pickling
+from .blocks import Block, Blocks
+
+_CURES = {
+    "SIGKILL": "The system sends that when memory runs out: lower workers, prefetch or batch_size.",
+    "SIGSEGV": "A library has crashed. Pass workers=0 to debug it, or try processes='spawn'.",
+}
+_EXITED = (
+    "Its output may say why. Unless workers are forked, a script must start its work under"
+    " `if __name__ == '__main__':`."
+)
+
+
+class _Child:
+    def __init__(self, process: Any, to_child: socket.socket) -> None:
+        self.process, self.channel = process, to_child
+        self.jobs: deque[tuple[Job, Block]] = deque()  # sent, and not yet answered
+        self.has_died = False
+
+
+class Processes:
+    """Jobs go to the children in turn, so a child's copy of a dataset sees the same in each run."""
+
+    def __init__(self, work: Work, consumer: Consumer, spare_pools: list[Any]) -> None:
+        """A complete pass leaves its shared memory in `spare_pools`, for the loader's next."""
+        plan = work.plan
+        self.ahead = plan.workers * plan.prefetch
+        self._context: Any = multiprocessing.get_context(plan.start_method)
+        self._work, self._consumer, self._spare_pools = work, consumer, spare_pools
+        self._process = os.getpid()
+        self._children: list[_Child] = []
+        self._submitted: Queue = SimpleQueue()
+        self._sender = Crew(work, consumer)
+        self._receiver: threading.Thread | None = None
+        self._sending = threading.Lock()  # held while the sender uses a socket or the pool
+        self._keeps_pool = False
+        self._pool: Blocks | None = None
+        # Only the consumer's thread may seed the global generators for an iterable.
+        reads_inline = work.reader is not None and plan.isolate_random
+        self._inline = Inline(work, consumer) if reads_inline else None
+
+    def start(self) -> None:
+        work, plan = self._work, self._work.plan
+        running.add(self)
+        self._pool = self._take_pool()
+        libraries = [name for name in ("numpy", "torch") if sys.modules.get(name) is not None]
+        setup = child.Setup(
+            work.cursor.seed, work.cursor.epoch, plan.prefetch, libraries, self._consumer.no_grad
+        )
+        # Another loader's thread may be in the dataset, which must not be copied half changed.
+        for _ in range(plan.workers):
+            work.in_turn(self._start_child, setup)
+        last = None if self._inline else work.close_reader
+        self._sender.add("reader-0", self._submitted, self._send, last)
+        receiver = threading.Thread(None, self._receive, "devicestack-receiver", daemon=True)
+        with _ctrl_c_deferred():
+            bare(receiver.start)
+            self._receiver = receiver
+
+    def submit(self, job: Job) -> None:
+        try:
+            has_ended = self._inline and not self._work.in_turn(self._inline.read, job)
+        except Exception as error:
+            job.fail(error)
+        else:
+            job.set() if has_ended else self._submitted.put(job)
+
+    def stop(self, complete: bool) -> None:
+        if self._process != os.getpid() or sys.is_finalizing():
+            return
+        self._keeps_pool = complete
+        self._work.stopped.set()
+        for each in self._children:
+            channel.end(each.channel)
+        self._sender.stop()
+        if self._inline is not None:
+            self._inline.stop()
+        if self._receiver is None:
+            self._clean_up()
+        else:
+            join([self._receiver], 5 * child.GRACE)
+
+    def _take_pool(self) -> Blocks:
+        with contextlib.suppress(IndexError):
+            pool: Blocks = self._spare_pools.pop()
+            if pool.process == self._process:  # a forked loader must not share its parent's
+                return pool
+        plan = self._work.plan
+        return Blocks(plan.gpus if plan.only_gpus else [])
+
+    def _start_child(self, setup: child.Setup) -> None:
+        parcel = pickling.Parcel(self._work.recipe)
+        with _ctrl_c_deferred(), contextlib.ExitStack() as stack:
+            to_child, to_parent = socket.socketpair()
+            stack.callback(to_parent.close)
+            stack.callback(parcel.close)
+            to_child.setblocking(True)
+            plan = self._work.plan
+            args = to_parent, parcel, setup, plan.context if plan.start_method == "fork" else None
+            name = f"devicestack-loader-{len(self._children)}"
+            process = self._context.Process(target=child.main, name=name, args=args, daemon=True)
+            self._children.append(_Child(process, to_child))
+            process.start()
+
+    # The sender's thread
+
+    def _send(self, job: Job) -> None:
+        work = self._work
+        if work.reader is not None and not self._inline and not work.in_turn(work.read, job):
+            job.set()
+            return
+        try:
+            request = pickling.dumps((job.samples, job.items))
+        except Exception as cause:
+            error = TypeError(
+                f"An item goes to its worker process as a pickle, and this one cannot be pickled"
+                f" ({cause}). Yield arrays and plain values, or leave processes= out."
+            )
+            add_note(error, "reading", job.samples, work.cursor.epoch)
+            raise error from cause
+        work.drop_items(job)
+        with self._sending:
+            if self._pool is None:  # the pass has ended
+                return
+            worker = job.number % len(self._children)
+            each, block = self._children[worker], self._pool.take(worker)
+            each.jobs.append((job, block))
+            with contextlib.suppress(ConnectionError):  # the receiver reports a death
+                channel.send(each.channel, request, block.number, block.file.fileno())
+        if each.has_died:
+            self._report_death(each)
+
+    # The receiver's thread
+
+    def _receive(self) -> None:
+        try:
+            self._consumer.lend_to(self._receive_until_stopped)
+        except BaseException as error:  # the thread cannot have its GPU, say
+            while not self._work.stopped.finished:
+                for job in (job for each in self._children for job in _unanswered(each)):
+                    job.fail(error)
+                self._work.stopped.block(0.1)
+        finally:
+            self._clean_up()
+
+    def _receive_until_stopped(self) -> None:
+        stopped = self._work.stopped
+        with selectors.PollSelector() as selector:
+            for each in self._children:
+                selector.register(each.channel, selectors.EVENT_READ, each)
+                selector.register(each.process.sentinel, selectors.EVENT_READ, each)
+            while selector.get_map() and not stopped.finished:
+                for key, _ in selector.select():
+                    each = key.data
+                    if key.fd != each.channel.fileno():
+                        # It has died. What it sent can still be read, and then the channel's end.
+                        selector.unregister(key.fileobj)
+                        channel.end(each.channel)
+                    elif (message := channel.receive(each.channel)) and not stopped.finished:
+                        self._finish(each, message)
+                    elif not stopped.finished:
+                        selector.unregister(key.fileobj)
+                        each.process.join(child.GRACE)
+                        each.has_died = True
+                        self._report_death(each)
+        stopped.block(None)
+
+    def _finish(self, each: _Child, message: channel.Message) -> None:
+        assert self._pool is not None
+        job, block = each.jobs.popleft()
+        try:
+            filled, is_pinned = self._pool.open(block, message.number, self.ahead)
+            reply: child.Reply = pickling.loads(message.payload, filled)
+            if reply.error is not None:
+                job.fail(reply.error.unpack())
+                return
+            job.failures = tuple((row, at, sent.unpack()) for row, at, sent in reply.failures)
+            reading, job.transforming, job.collating, job.cpu = reply.seconds
+            job.reading += reading
+            pinned = PinnedArrays(filled if is_pinned else None)
+            self._work.pin(job, list(map(split.flatten, reply.shares)), pinned)
+        except Exception as error:
+            job.fail(error)
+        else:
+            del filled, reply, pinned  # the block must come back as soon as the batch is dropped
+            job.set()
+
+    def _report_death(self, each: _Child) -> None:
+        status = each.process.exitcode
+        if status is None or status >= 0:
+            end, cure = f"exited with status {status}", _EXITED
+        else:
+            name = {int(each): each.name for each in signal.Signals}.get(-status, str(-status))
+            end, cure = f"was killed by {name}", _CURES.get(name, "Pass workers=0 to debug it.")
+        for job in _unanswered(each):
+            doing = f"while it had {named(job.samples)} of epoch {self._work.cursor.epoch}"
+            job.fail(RuntimeError(f"A worker process of DeviceLoader {end} {doing}. {cure}"))
+
+    def _clean_up(self) -> None:
+        """Every channel has been ended, which tells the children to leave."""
+        deadline = time.monotonic() + child.GRACE
+        for process in [each.process for each in self._children if each.process.pid is not None]:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()  # it does nothing to one that has ended
+            process.join()
+        with self._sending:
+            children, self._children = self._children, []
+            pool, self._pool = self._pool, None
+        for each in children:
+            each.channel.close()
+            each.jobs.clear()
+            each.process = None  # which closes its pipes
+        if pool is not None:
+            pool.reclaim()
+            if self._keeps_pool:
+                self._spare_pools[:] = [pool]
+
+
+def _unanswered(each: _Child) -> Iterator[Job]:
+    """Takes them off the child's list. The sender and the receiver may both be doing so."""
+    with contextlib.suppress(IndexError):
+        while True:
+            yield each.jobs.popleft()[0]
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Ctrl-C inside a fork would lose the child's number, or be swallowed by a fork hook."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught.pop())

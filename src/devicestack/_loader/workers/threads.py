@@ -1,0 +1,144 @@
+"""Do jobs on one thread in the background, or on several."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from ..._core import loops
+from ..._threads.starting import bare
+from ..batch.job import Job
+from ..delivery.stats import CpuClock
+from ..options import Where
+from ..per_worker import closing_opened
+from .inline import Inline
+from .work import Consumer, Work, Workers
+
+_GRACE = 0.25  # how many seconds stopping waits for threads that are inside the user's code
+Queue = SimpleQueue[Job | None]
+Step = Callable[[Job], None]
+
+
+class Threads:
+    """An iterable is read on a single thread, because it may hold a lock between its items."""
+
+    def __init__(self, work: Work, consumer: Consumer) -> None:
+        self.ahead = work.plan.workers * work.plan.prefetch
+        self._work, self._consumer = work, consumer
+        self._crew = Crew(work, consumer)
+        self._submitted: Queue = SimpleQueue()
+
+    def start(self) -> None:
+        work, crew, clock = self._work, self._crew, CpuClock()
+        running.add(self)
+
+        def finishing(step: Step) -> Step:
+            def do(job: Job) -> None:
+                work.in_turn(step, job)
+                job.cpu += clock.lap()
+                job.set()
+
+            return do
+
+        def read(job: Job) -> None:
+            has_items = work.read(job)
+            job.cpu += clock.lap()
+            loading.put(job) if has_items else job.set()
+
+        if work.plan.where is Where.THREADS:
+            loading = self._submitted if work.reader is None else SimpleQueue()
+            for number in range(work.plan.workers):
+                crew.add(f"loader-{number}", loading, finishing(work.load))
+            if work.reader is not None:
+                crew.add("reader-0", self._submitted, read, work.close_reader)
+        elif work.reader is None:
+            crew.add("loader-0", self._submitted, finishing(work.load))
+        else:
+            both = Inline(work, self._consumer)
+            crew.add("reader-0", self._submitted, finishing(both.do), both.stop)
+
+    def submit(self, job: Job) -> None:
+        self._submitted.put(job)
+
+    def stop(self, complete: bool) -> None:
+        self._crew.stop()
+
+
+class Crew:
+    """Daemon threads that each take jobs from a queue, as the consumer would, until they stop."""
+
+    def __init__(self, work: Work, consumer: Consumer) -> None:
+        self._work, self._consumer = work, consumer
+        self._threads: list[tuple[threading.Thread, Queue]] = []
+        self._process = os.getpid()
+
+    def add(
+        self, name: str, queue: Queue, do: Step, last: Callable[[], None] | None = None
+    ) -> None:
+        """`last` is called on the new thread, as it ends."""
+        args = self._consumer, self._work, queue, do, last
+        thread = threading.Thread(None, _serve, f"devicestack-{name}", args, daemon=True)
+        self._threads.append((thread, queue))  # first, because Ctrl-C may come inside `start`
+        bare(thread.start)
+
+    def stop(self) -> None:
+        self._work.stopped.set()
+        threads, self._threads = self._threads, []
+        if self._process == os.getpid():
+            for _, queue in threads:
+                queue.put(None)
+            join([thread for thread, _ in threads], _GRACE)
+
+
+def join(threads: list[threading.Thread], seconds: float) -> None:
+    """Wait a while for them to end, unless that would stall an event loop."""
+    if sys.is_finalizing():
+        return
+    deadline = time.monotonic() + (0 if loops.in_task() else seconds)
+    for thread in threads:
+        # The garbage collector may stop a pass on any of its threads.
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def _serve(
+    consumer: Consumer, work: Work, queue: Queue, do: Step, last: Callable[[], None] | None
+) -> None:
+    began: list[bool] = []
+
+    def serve(do: Step = do) -> None:
+        began.append(True)
+        with closing_opened():
+            while (job := queue.get()) is not None:
+                try:
+                    job.set() if work.stopped.finished else do(job)
+                except BaseException as error:
+                    job.set() if work.stopped.finished else job.fail(error)
+                del job  # an idle thread must not keep a batch alive
+            if last is not None:
+                last()
+
+    try:
+        consumer.lend_to(serve)
+    except BaseException as error:
+        if began:
+            raise
+        # The thread cannot have its GPU, which each job must report.
+        serve(functools.partial(Job.fail, error=error))
+
+
+running: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Get daemon threads out of CUDA before the interpreter takes it down."""
+    for workers in list(running):
+        workers.stop(False)
