@@ -76,7 +76,7 @@ def hand_written_pool(batches):
 
 
 def devicestack(batches):
-    return ds.DeviceLoader(batches.items, batch_size=BATCH, workers=WORKERS)
+    return ds.DeviceLoader(batches.items, batch_size=BATCH, workers=WORKERS, thread_safe=True)
 
 
 def torch_dataloader(batches):
@@ -133,7 +133,9 @@ def sources():
     lists, data = Lists(Trivial(length)), optional("torch.utils.data")
     contestants = {
         "hand_written_pool": lambda: hand_written_pool(lists),
-        "devicestack": lambda: ds.DeviceLoader(lists.items, collate=list, **options),
+        "devicestack": lambda: ds.DeviceLoader(
+            lists.items, collate=list, thread_safe=True, **options
+        ),
     }
     if data:
         contestants["torch_dataloader"] = lambda: data.DataLoader(

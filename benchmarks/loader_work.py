@@ -33,12 +33,15 @@ class Dataset:
         return self.load(index)
 
 
-def ours(source, workers, **options):
-    return ds.DeviceLoader(source, batch_size=BATCH, workers=workers, arrays="torch", **options)
+def ours(source, **options):
+    """It has 2 workers, unless `options` say otherwise."""
+    return ds.DeviceLoader(source, **{"batch_size": BATCH, "arrays": "torch", **options})
 
 
-def theirs(source, workers, **options):
-    return optional("torch").utils.data.DataLoader(source, BATCH, num_workers=workers, **options)
+def theirs(source, workers, batch_size=BATCH, **options):
+    return optional("torch").utils.data.DataLoader(
+        source, batch_size, num_workers=workers, **options
+    )
 
 
 def torchdata(source):
@@ -51,11 +54,11 @@ def torchdata(source):
     return nodes.Loader(nodes.ParallelMapper(starts, load, 2))
 
 
-def compare(title, source, loaders, rounds=9):
+def compare(title, source, loaders, rounds=9, batch_size=BATCH):
     """Whole passes, the start of their threads or processes included."""
 
     def one_pass(loader):
-        assert sum(1 for _ in loader) == len(source) // BATCH
+        assert sum(1 for _ in loader) == len(source) // batch_size
 
     times = race({name: call(lambda x=x: one_pass(x)) for name, x in loaders.items()}, rounds)
     each = {name: [one / len(source) for one in found] for name, found in times.items()}
@@ -71,8 +74,8 @@ def small_tensors():
     images = optional("torch").rand(BATCH * size(500, 2), 1, 28, 28)
     source = Dataset(len(images), lambda index: (images[index], index % 10))
     loaders = {"DataLoader, no workers": theirs(source, 0)}
-    loaders |= {f"devicestack, workers={n}": ours(source, n) for n in (0, 2)}
-    compare("A 1 x 28 x 28 tensor and a label", source, loaders | peers(source), 21)
+    loaders |= {f"devicestack, workers={n}": ours(source, workers=n) for n in (0, 1)}
+    compare("A 1 x 28 x 28 tensor and a label", source, loaders, 21)
 
 
 def jpegs():
@@ -91,21 +94,42 @@ def jpegs():
 
     source = Dataset(BATCH * size(16, 2), load)
     loaders = peers(source) | {
-        "devicestack, workers=2": ours(source, 2),
-        "the same, with isolate_random": ours(source, 2, isolate_random=True),
+        "devicestack, processes=True": ours(source, processes=True),
+        "devicestack, thread_safe=True": ours(source, thread_safe=True),
+        "devicestack, default settings": ours(source),
     }
     compare("A 500 x 375 JPEG decoded, cropped and resized", source, loaders, 5)
 
 
 def pure_python():
     source = Dataset(BATCH * size(100, 2), lambda n: sum(k * n % 7 for k in range(3000)))
-    inner = theirs(source, 2)
     loaders = {
-        "DataLoader, 2 processes": inner,
-        "devicestack, with that as its source": ds.DeviceLoader(inner, arrays="torch"),
-        "devicestack, workers=2": ours(source, 2),
+        "DataLoader, 2 processes": theirs(source, 2),
+        "devicestack, processes=True": ours(source, processes=True),
     }
-    compare("Pure Python", source, loaders, 31)
+    compare("Pure Python", source, loaders, 11)
+
+
+def large_samples():
+    stock = optional("torch").rand(64, 3, 224, 224)
+    source = Dataset(BATCH * size(100, 2), lambda index: (stock[index % 64], 1))
+    loaders = {
+        "DataLoader, 2 processes": theirs(source, 2),
+        "devicestack, processes=True": ours(source, processes=True),
+    }
+    compare("600 KB samples that cost nothing", source, loaders, 5)
+
+
+def tensor_dataset():
+    torch, rows = optional("torch"), 256 * size(200, 2)
+    source = torch.utils.data.TensorDataset(torch.rand(rows, 32), torch.arange(rows))
+    options = {"batch_size": 256, "shuffle": True}
+    loaders = {
+        "DataLoader, 2 processes": theirs(source, 2, **options),
+        "DataLoader, no workers": theirs(source, 0, **options),
+        "devicestack, default settings": ours(source, **options),
+    }
+    compare("A shuffled TensorDataset, in batches of 256", source, loaders, 7, 256)
 
 
 def isolation():
@@ -119,21 +143,19 @@ def isolation():
     for name, draw in draws.items():
         source = Dataset(BATCH * size(150, 2), lambda _, draw=draw: draw())
         loaders = {
-            f"isolate_random={on}": ours(source, 0, isolate_random=on) for on in (False, True)
+            f"isolate_random={on}": ours(source, workers=0, isolate_random=on)
+            for on in (False, True)
         }
         compare(f"Samples that are only {name}", source, loaders, 5)
 
 
 def one_batch_passes():
-    """What is paid once for each pass, with a source that holds many objects."""
-    records = [{"path": Path(str(n)), "label": n} for n in range(size(100_000, BATCH))]
-    source = Dataset(BATCH, lambda index: records[index]["label"])
+    """What is paid once for each pass."""
+    source = Dataset(BATCH, abs)
     loaders = {
-        "thread_safe=True": ours(source, 2, thread_safe=True),
-        "with the look for handles": ours(source, 2),
-        "thread_safe=True, isolate_random=True": ours(
-            source, 2, thread_safe=True, isolate_random=True
-        ),
+        "DataLoader, 2 processes": theirs(source, 2),
+        "devicestack, processes=True": ours(source, processes=True),
+        "devicestack, default settings": ours(source),
     }
     times = race({name: call(lambda x=x: list(x)) for name, x in loaders.items()}, 15)
     report("A pass of one batch", times, "ms")
@@ -141,7 +163,7 @@ def one_batch_passes():
 
 def batch_time(frame):
     """A contestant that gives the seconds for a shuffled batch, once the pass has begun."""
-    count, loader = size(300, 2), ours(frame, 0, shuffle=True)
+    count, loader = size(300, 2), ours(frame, workers=0, shuffle=True)
 
     def measure():
         running = iter(loader)
@@ -158,7 +180,7 @@ def memory(frame):
     arrow = optional("pyarrow")
     tracemalloc.start()
     before, most = arrow.total_allocated_bytes(), 0
-    for _ in itertools.islice(ours(frame, 0), 100):
+    for _ in itertools.islice(ours(frame, workers=0), 100):
         most = max(most, arrow.total_allocated_bytes() - before)
     most += tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -194,6 +216,8 @@ NEEDS = {
     small_tensors: [],
     jpegs: ["PIL"],
     pure_python: [],
+    large_samples: [],
+    tensor_dataset: [],
     isolation: [],
     one_batch_passes: [],
     frames: ["pyarrow", "polars", "pandas"],

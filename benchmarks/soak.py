@@ -12,6 +12,7 @@ import numpy
 
 import devicestack as ds
 import support
+from support.loading import resources
 
 from .harness import optional, size
 
@@ -156,16 +157,16 @@ def leases(cupy, machine):
     )
 
 
-def passes(cupy, machine):
-    chance, broken = random.Random(0), [None]
+def passes(cupy, machine, **where):
+    chance, broken, width = random.Random(0), [None], 2048
     pool = cupy.get_default_memory_pool()
 
     def load(number):
         if number == broken[0]:
             raise KeyError(number)
-        return numpy.full(256, number)
+        return numpy.full(width, number)
 
-    loader = ds.DeviceLoader(range(64), transform=load, batch_size=4, device=1, workers=3)
+    loader = ds.DeviceLoader(range(64), transform=load, batch_size=4, device=1, workers=3, **where)
 
     def one_round():
         wrong = 0
@@ -178,20 +179,27 @@ def passes(cupy, machine):
                         break
             except KeyError:
                 pass
+        kept.append(resources()[1])
+        loader.close()
         with ds.device(1):
             held.append((machine.calls["streamCreate"], machine.pinned_bytes(), pool.total_bytes()))
+        left.append(resources())
         return wrong
 
-    held = []
+    held, kept, left = [], [], []
     facts = in_rounds(one_round)
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         thread.join(10)
     streams, pinned, pooled = (last - early for last, early in zip(held[-1], held[1], strict=True))
-    batch_bytes = 4 * 256 * 8
+    batch_bytes = 4 * width * 8
     verdict(
-        f"{size(100, 5) * ROUNDS:,} loader passes with breaks and errors",
+        f"{size(100, 5) * ROUNDS:,} loader passes with breaks and errors, {next(iter(where))}=True",
         **facts,
         threads_left=(threading.active_count() - 1, 0),
+        processes_left=(left[-1][0], 0),
+        growth_in_descriptors=(left[-1][1] - left[1][1], 0),
+        descriptors_kept_between_passes=(max(kept) - left[1][1], 20),
+        shared_blocks_left=(left[-1][2], 0),
         new_streams=(streams, 0),
         growth_in_pinned_batches=(pinned / batch_bytes, 6),
         growth_in_pooled_batches=(pooled / batch_bytes, 3),
@@ -202,9 +210,9 @@ def data_frame(length):
     return optional("pandas").DataFrame({"n": numpy.arange(length), "x": numpy.ones(length, "f")})
 
 
-def scaling(kind):
+def scaling(kind, **where):
     def one_pass(length, traced):
-        loader = ds.DeviceLoader(kind(length), batch_size=32, shuffle=True)
+        loader = ds.DeviceLoader(kind(length), batch_size=32, shuffle=True, **where)
         if traced:
             tracemalloc.start()
         began = time.perf_counter()
@@ -220,7 +228,7 @@ def scaling(kind):
     )
     growth = one_pass(10 * small, True) - one_pass(small, True)
     verdict(
-        f"A shuffled pass over {10 * small:,} items against {small:,}: {kind.__name__}",
+        f"A shuffled pass over {10 * small:,} items against {small:,}: {kind.__name__} {where or ''}",
         time_ratio=(ratio, size(15, 1000)),
         extra_bytes_beyond_the_index=(growth, 100_000),
     )
@@ -237,9 +245,11 @@ def main():
         tasks(cupy, module)
     new_streams(cupy, machine)
     leases(cupy, machine)
-    passes(cupy, machine)
+    passes(cupy, machine, thread_safe=True)
+    passes(cupy, machine, processes=True)
     for kind in (range, numpy.arange, *([data_frame] if optional("pandas") else [])):
         scaling(kind)
+    scaling(range, processes=True)
     sys.exit(f"FAILED: {failures}" if failures else 0)
 
 

@@ -16,6 +16,11 @@ WAITS = {
         None,
         _STAGING + "::test_converted_batch_outlasts_the_default_streams_reads",
     ),
+    "the wait of PyTorch's stream for a copy": (
+        _CUDA + "memory._ForeignStream.wait_event",
+        None,
+        "loader/test_tensors.py::test_tensor_waits_for_a_stalled_copy",
+    ),
     "the wait for a job's results": (
         _CUDA + "memory.CudaMemory.finish",
         None,

@@ -303,6 +303,7 @@ _CUDA: dict[str, Any] = {
     "_maybe_exchange_device": _switch,
     "current_stream": lambda device=None: _STREAM,
     "get_device_name": lambda device=None: "Virtual GPU",
+    "get_device_capability": lambda device=None: (0, 0),  # as `device_info` says
     "is_bf16_supported": lambda *_, **__: True,
     "is_current_stream_capturing": lambda: False,
     **dict.fromkeys(("synchronize", "empty_cache", "get_rng_state", "set_rng_state"), _nothing),
