@@ -18,8 +18,9 @@ from __future__ import annotations
 from sys import _getframe
 
 from . import loops
-from .entry import leave, owns
+from .entry import leave
 from .loops.step import NO_HOOK
+from .pop import owns
 from .stack import EMPTY, Frame, variable
 from .thread import local
 from .use import lift, reopen

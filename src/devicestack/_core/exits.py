@@ -1,138 +1,118 @@
-"""Which entry an exit closes, when that is not simply the top of the stack.
+"""Exits that may not be of the top frame.
 
-A `with` statement's exit comes from the call that entered, so it closes that call's entry. But
-`ExitStack` enters in one call and exits in another, so an exit that finds no entry of its own must
-take someone else's. It must never take one that a `with` is still going to close:
+An exit can come out of order, because a generator's scope stays open while it is suspended:
 
-    with contextlib.ExitStack() as exits:
-        exits.enter_context(gpu(1))
-        with gpu(2), gpu(1):
-            exits.close()        # this ends the older entry of gpu(1)
+    def batches():
+        with device(1):
+            yield
 
-Python calls `__enter__` alike in both cases. Only the caller's bytecode shows whether it was a
-`with`, and that is read here, on these rare exits, so that no entry pays for it.
+    running = batches()
+    next(running)            # the stack is [1]
+    with device(2):          # the stack is [1, 2]
+        running.close()      # 1 exits, under 2
+
+The thread must stay on GPU 2, so `close_anywhere` only marks the frame for GPU 1 as PENDING. When
+the frame for GPU 2 leaves, its undo takes the thread to GPU 1. `settle` then pops the pending frame
+too, and that frame's undo takes the thread to where it was before both.
 """
 
 from __future__ import annotations
 
-import sys
-from contextvars import Context
-from opcode import opmap, opname  # not lazily: generators close when nothing can be imported
-
-from .._checks import users_frame
-from .._errors import ScopeWarning
-from . import abandoned, py311
-from .entry import close_anywhere, leave, owns, release
-from .stack import CLOSED, PAUSED, Frame, frames, variable
+from .pop import go_back, owns, pop, release
+from .stack import OPEN, PENDING, Frame, frames, variable
 from .thread import local
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from types import FrameType
-    from typing import Any
 
-PythonFrame = type(sys._getframe())
-_RESUMABLE_CODE = 0x20 | 0x80 | 0x200  # CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR
-_OUT_OF_ORDER = (
-    "A scope for {!r} closed while a newer one was still open, which stays in force. The usual"
-    " cause is a generator that yields inside `with device(...)`, which leaks the scope to its"
-    " caller. Use @device(...) as a decorator on the generator instead."
-)
-_OTHER_CONTEXT = (
-    "A device scope was closed in another context than the one that opened it, so it did not cover"
-    " the code in between, and the opening thread may still be on its GPU. The usual cause is a"
-    " generator that yields inside `with device(...)` and is advanced by a pool of threads. If it"
-    " streams a response, decorate the generator with @device(...) instead. If it is a FastAPI"
-    " dependency, make it `async def`."
-)
+def close_anywhere(frame: Frame) -> None:
+    """Close a frame that this context entered, wherever it lies in the stack."""
+    for top in (variable.get(), *local.thread.hidden):
+        for newer in _frames_above(frame, top):
+            newer.has_pending_below = True
+    frame.state = PENDING
+    frame.owner = None
+    settle()
 
 
-def close(scope: Any, caller: FrameType) -> None:
-    """Close the entry of `scope` that belongs to `caller`, wherever it is."""
-    collected = isinstance(sys.exception(), GeneratorExit)  # the collector may be the cause
-    if collected:
-        py311.protect_context()
-    # `bind(generator.close)()` ends a scope of the stack that the bound call has hidden.
-    for top in (variable.get(), *reversed(local.thread.hidden)):
-        frame = _find(frames(top), scope, caller, collected)
-        if frame is not None and owns(frame):
-            break
-    else:
-        _close_elsewhere(scope, caller, collected)
-        return
-    close_anywhere(frame)
-    if frame is not top:
-        _warn(_OUT_OF_ORDER.format(frame.device))
-    elif collected:
-        py311.keep_closed(frame)
+def _frames_above(frame: Frame, top: Frame) -> list[Frame]:
+    """The frames from `top` down to `frame`. The list is empty if that stack lacks `frame`."""
+    above: list[Frame] = []
+    for each in frames(top):
+        if each is frame:
+            return above
+        above.append(each)
+    return []
 
 
-def _close_elsewhere(scope: Any, caller: FrameType, collected: bool) -> None:
-    """The entry is not in this context's stack, so look in the scope's own table."""
-    entries = list(scope._entries.copy())
-    here = [frame for frame in entries if _moved_this_thread(frame)]
-    frame = _find(reversed(entries + here), scope, caller, collected)
-    if frame is None:  # it was entered in a task, whose loop restores the thread, or never
-        abandoned.close_for_reader(lambda top: _find(frames(top), scope, caller, collected=True))
-        return
-    if leave(frame):  # it is this context's after all: asgiref had copied another stack over it
-        return
-    was_paused = frame.state is PAUSED
-    scope._entries.pop(frame, None)
-    frame.state = CLOSED
-    frame.owner = frame.token = None
-    if was_paused and collected:  # the collector may close a generator before its wrapper
-        return
-    if not was_paused and _moved_this_thread(frame):
-        Context().run(release, frame)  # an inherited stack would put the frame's stream back
-        local.thread.match_anyway(variable.get())
-    _warn(_OTHER_CONTEXT)
+def settle() -> None:
+    """Finish the exits of PENDING frames, as far as the frames that are still open allow."""
+    first = top = variable.get()
+    while top.state is PENDING and pop(top):
+        # After a race with the garbage collector, the undo of `first` is applied once more (see
+        # `finish_below`). It must then lead to where this whole loop has left the thread.
+        first.undo = top.undo or first.undo
+        _unlink_ended_parents(top)
+        top = variable.get()
+    _release_under_cpu_scopes(top)
 
 
-def _moved_this_thread(frame: Frame) -> bool:
-    return frame.undo is not None and frame.undo.thread is local.thread
+def _release_under_cpu_scopes(top: Frame) -> None:
+    """Take the thread off a pending frame's GPU, if only CPU scopes lie above that frame.
+
+    Put `device("cpu")` in place of `device(2)` in the example at the top. A CPU scope leaves the
+    GPU around it bound, so CuPy would go on using GPU 1, whose scope has closed. The pending frame
+    cannot be popped yet, but its undo can be applied.
+    """
+    above: list[Frame] = []  # those passed on the way down, lowest first
+    for frame in frames(top):
+        is_pending = frame.state is PENDING and owns(frame)
+        is_cpu_scope_on_the_way = (
+            frame.state is OPEN and not frame.binds_gpu and frame.has_pending_below
+        )
+        if not is_pending and not is_cpu_scope_on_the_way:
+            return
+        if is_pending and frame.undo is not None:
+            _release_early(frame, above)
+        above.insert(0, frame)
 
 
-def _find(
-    among: Iterable[Frame], scope: object, caller: FrameType, collected: bool
-) -> Frame | None:
-    """The first entry of `scope` that `caller` made, or may close for another."""
-    for frame in among:
-        if frame.scope is scope and (
-            frame.owner is caller or _may_close(caller, frame.owner, collected)
-        ):
-            return frame
-    return None
+def _release_early(pending: Frame, above: list[Frame]) -> None:
+    for frame in above:  # they took these from the pending frame
+        frame.gpu = pending.parent.gpu
+        frame.streams = pending.parent.streams
+    release(pending)
+    pending.undo = None  # so that popping it later does not move the thread again
+    for frame in above:
+        if frame.undo is not None:  # a CPU scope has one under `steer`, and it is out of date
+            frame.undo = local.thread.snapshot()
+            local.thread.announce(frame)
 
 
-def _may_close(caller: FrameType, entered: Any, collected: bool) -> bool:
-    if not by_hand(entered):
-        return False
-    # A generator's `with` may have been entered in another context. It must not take ours.
-    if caller.f_code.co_flags & _RESUMABLE_CODE and _has_with(caller, "__exit__"):
-        return False
-    # The collector may close an `ExitStack` anywhere, so that must be the one that entered.
-    return not collected or entered.f_locals.get("self") is caller.f_locals.get("self")
+def finish_below(frame: Frame) -> None:
+    """`frame` has just left, and something below it had closed first, so `settle` that.
+
+    Rarely, the garbage collector has closed a generator in the very middle of this exit:
+
+    1. We pop `frame`, so the generator's frame, `below`, is on top.
+    2. The collector closes it. `settle` pops it and applies its undo.
+    3. We apply the undo of `frame`, and that puts the thread back on the generator's GPU.
+
+    So the undo of step 2 is applied once more.
+    """
+    below = frame.parent
+    if variable.get() is not below and below.undo is not None:
+        go_back(below.undo)
+    _unlink_ended_parents(frame)
+    settle()
 
 
-def by_hand(entered: Any) -> bool:
-    """Whether this code entered a scope by a call, and not by a `with` that is still open."""
-    if not isinstance(entered, PythonFrame):
-        return False
-    returned = opname[entered.f_code.co_code[entered.f_lasti]].startswith("RETURN")
-    return returned or not _has_with(entered, "__enter__")
+def _unlink_ended_parents(frame: Frame) -> None:
+    """Keep the stack short for tasks that inherited `frame`, which has been popped.
 
-
-def _has_with(caller: FrameType, method: str) -> bool:
-    """Whether this code has a `with`, and never calls `method` by name."""
-    code = caller.f_code
-    return method not in code.co_names and opmap["WITH_EXCEPT_START"] in code.co_code[::2]
-
-
-def _warn(message: str) -> None:
-    if sys.is_finalizing():  # generators then close in any order
-        return
-    import warnings
-
-    warnings.warn(message, ScopeWarning, stacklevel=users_frame()[1])
+    If each task started the next inside a scope, their stack would otherwise grow for ever. This
+    does not change what is popped next, because that goes by tokens and not by `parent`. A PAUSED
+    frame has ended too: its generator's next step opens a copy.
+    """
+    while frame.parent.state is not OPEN:
+        if frame.scope is None and frame.parent.scope is not None:
+            return  # `detached` and `use()` look below such a frame for the innermost scope's
+        frame.parent = frame.parent.parent

@@ -11,11 +11,12 @@ import os
 from sys import _getframe, modules
 
 from .. import _backends
-from . import exits, loops, scope
+from . import exit_matching, loops, scope
 from .block import Enterable
 from .choice import cache
 from .device import Device
-from .entry import close_anywhere, finish_below, leave
+from .entry import leave
+from .exits import close_anywhere, finish_below
 from .loops.step import Hook
 from .scope import Scope
 from .stack import CLOSED, OPEN, Frame, process, variable
@@ -112,14 +113,14 @@ def __enter__(self: Any) -> Any:
 def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
     frame = _get()
     if kind is not None or frame.scope is not self or frame.owner is not _getframe(1):
-        return exits.close(self, _getframe(1))
+        return exit_matching.close(self, _getframe(1))
     undo = frame.undo
     if followers or (undo is not None and not _is_only_a_gpu(undo, frame)):
-        return None if leave(frame) else exits.close(self, _getframe(1))
+        return None if leave(frame) else exit_matching.close(self, _getframe(1))
     try:
         _reset(frame.token)
     except (TypeError, ValueError, RuntimeError):
-        return exits.close(self, _getframe(1))
+        return exit_matching.close(self, _getframe(1))
     frame.state = CLOSED
     frame.owner = frame.token = None
     self._entries.pop(frame, None)

@@ -6,7 +6,7 @@ from sys import _getframe
 
 from . import loops
 from .choice import current
-from .exits import by_hand
+from .exit_matching import by_hand
 from .stack import Frame, variable, wanted
 from .thread import followers, local
 
@@ -36,7 +36,7 @@ class _Entry:
 
 
 class Rebind:
-    """With no frame to hold its undos, it keeps them itself, by the code that entered."""
+    """`device(None)` has no frame to hold its undos, so this class files them by their caller."""
 
     def __init__(self) -> None:
         self._open: dict[Any, list[_Entry]] = {}
@@ -58,7 +58,7 @@ class Rebind:
             entry.leave()
 
     def _owner(self, caller: Any) -> Any:
-        """Whose entry an exit from `caller` closes. None if its entry had nothing to do."""
+        """The caller whose entry this exit closes, or None if the entry had nothing to do."""
         if caller in self._open:
             return caller
         if by_hand(caller):  # an `ExitStack` takes this thread's newest that is no `with`

@@ -7,7 +7,8 @@ this context's stack, and takes over its exit.
 from __future__ import annotations
 
 from . import loops
-from .entry import enter, go_back, owns, release
+from .entry import enter
+from .pop import go_back, owns, release
 from .stack import CLOSED, OPEN, PAUSED, Frame, new_frame, new_root, variable, wanted
 from .thread import followers, local
 
@@ -49,7 +50,7 @@ def use(device: Device) -> None:
 
 
 def lift(frame: Frame) -> bool:
-    """Take the top frame off the stack and the thread. True if it is open, and `reopen` is due."""
+    """Take the top frame off the stack and the thread. Return whether `reopen` is due for it."""
     variable.set(frame.parent)
     frame.token = None
     if frame.state is not OPEN:

@@ -38,14 +38,14 @@ class Work:
         self.error: BaseException | None = None  # if CUDA failed while a thread waited for it
 
     def block(self) -> None:
-        """Block this thread until it has ended."""
+        """Block this thread until the work has ended."""
         if not self.ended:
             with relaxed():
                 self.mark.synchronize()
             self.ended = True
 
     def poll(self) -> bool:
-        """Whether it has ended. The thread must have a CUDA context."""
+        """Whether the work has ended. The thread must have a CUDA context."""
         if not self.ended:
             with relaxed():
                 self.ended = self.mark.done
@@ -62,7 +62,7 @@ class Work:
             raise self.error
 
     def subscribe(self, callback: Callable[[], None]) -> bool:
-        """Have another thread call `callback` at its end. True, and no call, if that has come."""
+        """Have another thread call `callback` when the work ends. If it has ended, return True."""
         if self.ended:
             return True
         _watcher.add(self, callback)

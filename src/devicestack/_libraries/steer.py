@@ -78,7 +78,7 @@ def _functions(library: object, factories: bool) -> list[Follow]:
 
 
 def _takes_two(function: Any) -> bool:
-    """One that does not would fail only later, at the entry of every scope."""
+    """A follower that cannot take two arguments would fail later, at every scope's entry."""
     try:
         inspect.signature(function).bind(None, None)
     except TypeError:

@@ -14,7 +14,7 @@ from .._core.decorators import (
     DEFERRED,
     awaitable_like,
     check_decoratable,
-    kind_of_body,
+    resumable_type,
     wrap_deferred,
 )
 from .._core.device import Device
@@ -30,7 +30,7 @@ _TURNS_TO_CLOSE = 10
 
 
 class Lease:
-    """It serves one block at a time, and any number of calls of a function that it decorates."""
+    """A lease serves one block at a time, and any number of calls of a decorated function."""
 
     def __init__(
         self, places: Places, devices: list[Device], stream: str | None, timeout: float | None
@@ -123,7 +123,7 @@ class Lease:
         if isinstance(function, (staticmethod, classmethod)):
             return cast(F, type(function)(self(function.__func__)))
         check_decoratable(function, "@pool.lease()")
-        kind = kind_of_body(function)
+        kind = resumable_type(function)
         if kind is None:
             return cast(F, functools.wraps(function)(_leased_call(self._another, function)))
         leased = functools.wraps(function)(_LEASED[kind](self._another, function))

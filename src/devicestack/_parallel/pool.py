@@ -53,7 +53,7 @@ class DevicePool:
 
     @property
     def devices(self) -> list[Device]:
-        """In the order given."""
+        """The pool's devices, in the order given."""
         return list(self._places.taken)
 
     @property

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._core import exits, loops
+from .._core import exit_matching, loops
 from .._core.device import Device
 from .._core.loops.step import NO_HOOK, Hook
 from .._core.scope import Scope
@@ -114,7 +114,7 @@ class Tenancy:
         return self._places.ask(self._ticket, wake)
 
     def open_scope(self) -> Device | None:
-        """None if it has no place."""
+        """Enter the scope of the place's device. Return None if the ticket has no place."""
         if self._ticket.device is None:
             return None
         scope = LeaseScope(self._places, self._ticket, self._share.holder, self._stream_option)
@@ -137,7 +137,7 @@ class Tenancy:
         """Close the scope. The place is free once the block's jobs and GPU work have ended."""
         try:
             if self.scope is not None:
-                exits.close(self.scope, self.scope)  # type: ignore[arg-type]
+                exit_matching.close(self.scope, self.scope)  # type: ignore[arg-type]
         finally:
             self._free_place()
 

@@ -29,12 +29,12 @@ carrying = threading.Event()  # set while `patch_threads()` is in force
 
 
 def _job(function: Any) -> Any:
-    """For a pool that copies its submitter's context, as AnyIO's and Trio's do."""
+    """Make a job for a pool that copies its submitter's context, as AnyIO's and Trio's do."""
     return Job(function) if callable(function) and type(function) is not Job else function
 
 
 def _standard_job(function: Any) -> Any:
-    """For a pool that gives its jobs no context. A job may bring its own, as `context.run`."""
+    """Make a job for a pool that copies no context. A `context.run` brings a context along."""
     if carrying.is_set() or context_of(function) is not None:
         return _job(function)
     if process.id is None or not callable(function) or type(function) is Job:
@@ -52,7 +52,7 @@ def _on_the_default(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _queued(make_job: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a function that the pool calls exactly once, unless it drops it."""
+    """Make jobs that hold their leases while they queue, where a pool calls each just once."""
     return lambda function: job.queued() if type(job := make_job(function)) is Job else job
 
 
@@ -100,7 +100,7 @@ def _needs_a_hook(top: Frame) -> bool:
 
 
 def _hooking_the_loop(name: str) -> Wrapper:
-    """For a method that gives a loop work, in its caller's context.
+    """Wrap a method that gives a loop work to run in its caller's context.
 
     Django's `async_to_sync` and Zarr send work to a loop in which no scope is ever entered. So does
     `asyncio.run`, when it is called inside a scope.

@@ -165,7 +165,7 @@ def _bases_of(blocks: list[_Block]) -> set[Any]:
 
 
 def let_go_now(gpu: int) -> None:
-    """For `empty_cache`. The GPU is current."""
+    """Give every held block back to its pool, for `empty_cache`. The GPU must be current."""
     for guard in {guard for guard in list(_guards.values()) if guard._lender.gpu == gpu}:
         guard.let_go_now()
 

@@ -21,7 +21,7 @@ _last_draws: dict[int, Any] = {}  # a mark after the latest draw on each GPU
 
 @functools.cache
 def install() -> None:
-    """Called when the first new stream is made. Neither change alters a result on one stream."""
+    """The first new stream calls this. Neither change alters a result on one stream."""
     if CUPY_VERSION < (14, 3):  # from then on, CuPy itself keeps a plan for each stream
         cupy.fft._fft.get_plan_cache = _PlansOfThisStream
     with contextlib.suppress(ImportError):  # cuRAND is not installed, so nothing can draw

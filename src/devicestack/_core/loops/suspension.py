@@ -68,7 +68,7 @@ if sys.version_info >= (3, 12):
     _watchers: dict[CodeType, int] = {}
 
     def _monitor(code: CodeType) -> bool:
-        """False if every tool id that Python leaves unassigned is taken."""
+        """Watch `code`. Return False if other tools have taken every free monitoring id."""
         global _tool
         with _lock:
             if _tool is None:

@@ -1,0 +1,140 @@
+"""Which entry an exit closes, when that is not simply the top of the stack.
+
+A `with` statement's exit comes from the call that entered, so it closes that call's entry. But
+`ExitStack` enters in one call and exits in another, so an exit that finds no entry of its own must
+take someone else's. It must never take one that a `with` is still going to close:
+
+    with contextlib.ExitStack() as exits:
+        exits.enter_context(gpu(1))
+        with gpu(2), gpu(1):
+            exits.close()        # this ends the older entry of gpu(1)
+
+Python calls `__enter__` alike in both cases. Only the caller's bytecode shows whether it was a
+`with`, and that is read here, on these rare exits, so that no entry pays for it.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextvars import Context
+from opcode import opmap, opname  # not lazily: generators close when nothing can be imported
+
+from .._checks import users_frame
+from .._errors import ScopeWarning
+from . import abandoned, py311
+from .entry import leave
+from .exits import close_anywhere
+from .pop import owns, release
+from .stack import CLOSED, PAUSED, Frame, frames, variable
+from .thread import local
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from types import FrameType
+    from typing import Any
+
+PythonFrame = type(sys._getframe())
+_RESUMABLE_CODE = 0x20 | 0x80 | 0x200  # CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR
+_OUT_OF_ORDER = (
+    "A scope for {!r} closed while a newer one was still open, which stays in force. The usual"
+    " cause is a generator that yields inside `with device(...)`, which leaks the scope to its"
+    " caller. Use @device(...) as a decorator on the generator instead."
+)
+_OTHER_CONTEXT = (
+    "A device scope was closed in another context than the one that opened it, so it did not cover"
+    " the code in between, and the opening thread may still be on its GPU. The usual cause is a"
+    " generator that yields inside `with device(...)` and is advanced by a pool of threads. If it"
+    " streams a response, decorate the generator with @device(...) instead. If it is a FastAPI"
+    " dependency, make it `async def`."
+)
+
+
+def close(scope: Any, caller: FrameType) -> None:
+    """Close the entry of `scope` that belongs to `caller`, wherever it is."""
+    collected = isinstance(sys.exception(), GeneratorExit)  # the collector may be the cause
+    if collected:
+        py311.protect_context()
+    # `bind(generator.close)()` ends a scope of the stack that the bound call has hidden.
+    for top in (variable.get(), *reversed(local.thread.hidden)):
+        frame = _find(frames(top), scope, caller, collected)
+        if frame is not None and owns(frame):
+            break
+    else:
+        _close_elsewhere(scope, caller, collected)
+        return
+    close_anywhere(frame)
+    if frame is not top:
+        _warn(_OUT_OF_ORDER.format(frame.device))
+    elif collected:
+        py311.keep_closed(frame)
+
+
+def _close_elsewhere(scope: Any, caller: FrameType, collected: bool) -> None:
+    """The entry is not in this context's stack, so look in the scope's own table."""
+    entries = list(scope._entries.copy())
+    here = [frame for frame in entries if _moved_this_thread(frame)]
+    frame = _find(reversed(entries + here), scope, caller, collected)
+    if frame is None:  # it was entered in a task, whose loop restores the thread, or never
+        abandoned.close_for_reader(lambda top: _find(frames(top), scope, caller, collected=True))
+        return
+    if leave(frame):  # it is this context's after all: asgiref had copied another stack over it
+        return
+    was_paused = frame.state is PAUSED
+    scope._entries.pop(frame, None)
+    frame.state = CLOSED
+    frame.owner = frame.token = None
+    if was_paused and collected:  # the collector may close a generator before its wrapper
+        return
+    if not was_paused and _moved_this_thread(frame):
+        Context().run(release, frame)  # an inherited stack would put the frame's stream back
+        local.thread.match_anyway(variable.get())
+    _warn(_OTHER_CONTEXT)
+
+
+def _moved_this_thread(frame: Frame) -> bool:
+    return frame.undo is not None and frame.undo.thread is local.thread
+
+
+def _find(
+    among: Iterable[Frame], scope: object, caller: FrameType, collected: bool
+) -> Frame | None:
+    """The first entry of `scope` that `caller` made, or may close for another."""
+    for frame in among:
+        if frame.scope is scope and (
+            frame.owner is caller or _may_close(caller, frame.owner, collected)
+        ):
+            return frame
+    return None
+
+
+def _may_close(caller: FrameType, entered: Any, collected: bool) -> bool:
+    if not by_hand(entered):
+        return False
+    # A generator's `with` may have been entered in another context. It must not take ours.
+    if caller.f_code.co_flags & _RESUMABLE_CODE and _has_with(caller, "__exit__"):
+        return False
+    # The collector may close an `ExitStack` anywhere, so that must be the one that entered.
+    return not collected or entered.f_locals.get("self") is caller.f_locals.get("self")
+
+
+def by_hand(entered: Any) -> bool:
+    """Whether this code entered a scope by a call, and not by a `with` that is still open."""
+    if not isinstance(entered, PythonFrame):
+        return False
+    returned = opname[entered.f_code.co_code[entered.f_lasti]].startswith("RETURN")
+    return returned or not _has_with(entered, "__enter__")
+
+
+def _has_with(caller: FrameType, method: str) -> bool:
+    """Whether this code has a `with`, and never calls `method` by name."""
+    code = caller.f_code
+    return method not in code.co_names and opmap["WITH_EXCEPT_START"] in code.co_code[::2]
+
+
+def _warn(message: str) -> None:
+    if sys.is_finalizing():  # generators then close in any order
+        return
+    import warnings
+
+    warnings.warn(message, ScopeWarning, stacklevel=users_frame()[1])
