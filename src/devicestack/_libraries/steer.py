@@ -31,12 +31,15 @@ def steer(*libraries: str | Follow, factories: bool = False) -> Hold:
     ----------
     *libraries : {"torch", "jax"} or callable
         "torch" steers PyTorch's current CUDA device and stream, and "jax" JAX's default device.
+        JAX keeps streams of its own. A stream that PyTorch has seen is kept for good, because its
+        allocator may use it at any free, so reuse yours or ask for `stream="new"`.
         A function `f(device, stream)` is called on a thread whenever what is in force there
         changes, with `None` for what is not chosen. If it raises at an entry, the scope is not
         entered. At an `await` or an exit, the logger `devicestack` reports the error.
     factories : bool
         Make `torch.ones(3)` and new modules follow too. On a GPU, that costs each of PyTorch's
-        operations a few microseconds.
+        operations a few microseconds. Call `set_default_device` in place of
+        `torch.set_default_device`, which would stay with the scope in which it was called.
 
     Returns
     -------

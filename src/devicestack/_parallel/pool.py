@@ -17,7 +17,7 @@ from .places import Places
 class DevicePool:
     """Shares devices between requests. Threads, asyncio and Trio can use one pool at once.
 
-    Making one starts no GPU.
+    Making one starts no GPU. A pool belongs to one process, so make it after any fork.
 
     Parameters
     ----------
@@ -69,10 +69,11 @@ class DevicePool:
     def lease(self, timeout: float | None = None, *, devices: DevicesLike | None = None) -> Lease:
         """A scope for the least busy device: a context manager and a decorator.
 
-        Enter it with `async with` in a task, and with a plain `with` in a thread. Places go to
-        those who asked first. The block ends when its GPU work has, so its results are safe to
-        read. A cancelled block ends at once. Its place stays taken until that work has ended, and
-        until every job that it gave to a pool of threads has returned.
+        Enter it with `async with` in a task. A plain `with` is for threads, since its exit blocks.
+        Places go to those who asked first. The block ends when its GPU work has, so its results are
+        safe to read. A cancelled block ends at once. Its place stays taken until that work has
+        ended, and until every job that it gave to a pool of threads has returned. A function that
+        `bind` made in the block keeps the device, but holds no place.
 
         As a decorator, it takes a place for each call. A generator holds one from its first step
         to its last.
