@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import ctypes
 import gc
 import logging
 import threading
@@ -12,7 +13,8 @@ from numpy.testing import assert_array_equal
 
 import devicestack as ds
 from devicestack._arrays import downloads
-from support import WAIT, eventually, need, python, values
+from devicestack._backends.cuda import capture
+from support import WAIT, eventually, installed, need, python, values
 
 GRID = numpy.arange(24.0).reshape(2, 3, 4)
 Pair = collections.namedtuple("Pair", "left right")
@@ -136,6 +138,89 @@ def test_busy_stream_does_not_delay_anothers_fetch(simulated):
     asyncio.run(both())
 
 
+@pytest.mark.parametrize("wrap", [lambda array: array, labelled])
+def test_one_new_stream_does_not_wait_for_another(cupy_gpus, wrap):
+    """A copy on the default stream would."""
+    gpus, found = cupy_gpus, []
+
+    async def fetch(opened, stalled):
+        with ds.device(gpus[1], stream="new"):
+            leaf = wrap(ds.to_gpu(GRID))
+            await ds.to_cpu_async(leaf)  # so that nothing need ask CUDA for memory from now on
+            opened.set()
+            await stalled.wait()
+            return await ds.to_cpu_async(leaf)
+
+    async def main():
+        opened, stalled = asyncio.Event(), asyncio.Event()
+        fetching = asyncio.create_task(fetch(opened, stalled))
+        await opened.wait()
+        with ds.device(gpus[1], stream="new") as device:
+            release = gpus.hold()
+            stalled.set()
+            found.extend([numpy.asarray(await fetching), device.stream.done])
+            release.set()
+            await device.wait()
+
+    wrap(GRID)  # it may skip
+    asyncio.run(main())
+    assert (numpy.array_equal(found[0], GRID), found[1]) == (True, False)
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, labelled])
+def test_threads_excuse_themselves_from_captures(simulated, monkeypatch, wrap):
+    """The simulator has no driver, so this keeps each thread's capture mode in its place."""
+    modes, calls, bind = threading.local(), set(), simulated.machine._bind
+
+    def exchange(pointer):
+        mode = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_int)).contents
+        mode.value, modes.mode = getattr(modes, "mode", 0), mode.value
+        return 0
+
+    def note(call, *device):
+        if threading.current_thread().name.startswith("devicestack") and call != "setDevice":
+            calls.add((call, getattr(modes, "mode", 0)))
+        return bind(call, *device)
+
+    leaf = wrap(ds.to_gpu(GRID, 1))
+    monkeypatch.setattr(capture, "_exchange_mode", lambda: exchange)
+    monkeypatch.setattr(simulated.machine, "_bind", note)
+    assert_array_equal(asyncio.run(ds.to_cpu_async(leaf)), GRID)
+    relaxed = simulated.module.cuda.runtime.streamCaptureModeRelaxed
+    assert ({mode for _, mode in calls}, ("memcpyAsync", relaxed) in calls) == ({relaxed}, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("leaf", ["array", "labelled", "tensor"])
+@pytest.mark.parametrize("mode", ["Global", "ThreadLocal", "Relaxed"])
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_fetch_never_spoils_a_capture(real, request, leaf, mode, non_blocking):
+    real.need_kernels()
+    cupy, host = real.module, noise(3 * downloads.BUFFER_BYTES)
+    if leaf == "tensor":
+        tree = request.getfixturevalue("torch_cuda").tensor(host, device="cuda:0")
+    else:
+        tree = labelled(ds.to_gpu(host, 0)) if leaf == "labelled" else ds.to_gpu(host, 0)
+    counter, stream = cupy.zeros(8), cupy.cuda.Stream(non_blocking=non_blocking)
+    counter += 1
+    cupy.cuda.Device().synchronize()
+
+    async def main():
+        real.stall()
+        fetching = ds.to_cpu_async(tree)
+        stream.begin_capture(getattr(cupy.cuda.runtime, f"streamCaptureMode{mode}"))
+        try:
+            with stream:
+                cupy.add(counter, 1, out=counter)
+            return await fetching
+        finally:
+            stream.end_capture().launch(stream)
+            stream.synchronize()
+
+    assert numpy.array_equal(asyncio.run(main()), host)
+    assert values(counter) == {2}
+
+
 @pytest.fixture
 def paused(simulated, monkeypatch):
     """Stops the first copy into a pinned buffer just before it writes there."""
@@ -238,13 +323,24 @@ def test_failed_copy_is_raised_and_the_next_one_works(simulated, monkeypatch):
     assert_array_equal(asyncio.run(ds.to_cpu_async(array)), GRID)
 
 
-def test_no_context_on_a_gpu_that_was_not_named():
-    script = """
-        import asyncio, numpy, devicestack as ds
-        ds.set_default_device(2)
-        print(asyncio.run(ds.to_cpu_async(ds.to_gpu(numpy.arange(2)))), machine.contexts)
+@pytest.mark.parametrize(
+    "choice", ["ds.set_default_device(2)", "ds.gpu(2).use()", "ds.patch_threads(), ds.gpu(2).use()"]
+)
+def test_no_context_on_a_gpu_that_was_not_named(choice):
+    installed("xarray")
+    script = f"""
+        import asyncio, threading, numpy, xarray, devicestack as ds
+        {choice}
+        async def main():
+            with ds.device(2, stream="new"):
+                array = ds.to_gpu(numpy.arange(2))
+                return await ds.to_cpu_async([array, xarray.DataArray(array)])
+        found = asyncio.run(main())
+        for thread in set(threading.enumerate()) - {{threading.current_thread()}}:
+            thread.join()
+        print(*map(numpy.asarray, found), machine.contexts)
     """
-    assert python(script, gpus=4) == "[0 1] {2}"
+    assert python(script, gpus=4) == "[0 1] [0 1] {2}"
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._backends.cuda.capture import relaxed
 from .._checks import import_numpy
 from .._core.thread import local
 from .._data.location import order_of
@@ -102,11 +103,14 @@ class _Copiers:
                 return False
         download, load = taken
         try:
-            self._copy(load)
+            # The thread stays on this GPU, because going back would make a context on GPU 0.
+            local.thread.move(load.gpu)
+            with relaxed():
+                self._copy(load)
+                load.pieces.clear()  # the task should find their GPU memory free when it wakes
         except Exception as error:
             download.error = error
             self.withdraw(download)
-        load.pieces.clear()  # the task should find their GPU memory free when it wakes
         with self._lock:
             download.running -= 1
             has_ended = not download.running and not download.loads
@@ -127,7 +131,6 @@ class _Copiers:
     def _copy(self, load: _Load) -> None:
         from .._backends.cuda.channel import Channel
 
-        local.thread.move(load.gpu)  # and stay, because going back would make a context on GPU 0
         try:
             channel = self._idle_channels.pop()
         except IndexError:

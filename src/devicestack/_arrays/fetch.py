@@ -6,14 +6,16 @@ else knows those *snapshots*, so they can travel to the host at leisure, whateve
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .. import _backends
+from .._backends.cuda.capture import relaxed
 from .._core.device import DummyDevice
 from .._core.thread import local
-from .._core.watch import queued_work
+from .._core.watch import Work, queued_work
 from .._data import holders
 from .._errors import DeviceUnavailableError
 from .._typing import Array
@@ -80,14 +82,11 @@ class _Fetch:
         # These two are keyed by a leaf's id, as `transfer.moved` is.
         self._matrices: dict[int, tuple[Any, list[Any]]] = {}  # each with its parts on the host
         self._foreign: dict[int, tuple[Kind, Any]] = {}  # snapshots that their own library copies
-        streams: set[tuple[int, Any]] = set()
-        for mover, leaves in list(transfer.pending.items()):
-            for leaf in leaves.values():
-                streams.update(_streams_of(leaf))
-            if isinstance(mover, Kind):
-                for leaf in transfer.pending.pop(mover).values():
-                    self._start(mover, leaf)
-        self._queued = [queued_work(gpu, _as_cupys(stream)) for gpu, stream in streams]
+        leaves = [leaf for group in transfer.pending.values() for leaf in group.values()]
+        for kind in [mover for mover in transfer.pending if isinstance(mover, Kind)]:
+            for leaf in transfer.pending.pop(kind).values():
+                self._start(kind, leaf)
+        self._queued = _queued_for(leaves)
 
     def _start(self, kind: Kind, leaf: Any) -> None:
         log.copying([leaf], DummyDevice)
@@ -120,10 +119,23 @@ class _Fetch:
     def _copy_foreign(self) -> None:
         while self._foreign:
             key, (kind, snapshot) = self._foreign.popitem()
-            for gpu in _gpus_of(snapshot):
-                local.thread.move(gpu)  # or this new thread would end on GPU 0, and make a context
-            copy = self._transfer.moved[key] = kind.copy(snapshot, DummyDevice)
-            kind.finish(copy)
+            with _beside_other_work(kind.locate(snapshot).id, _is_tensor(snapshot)):
+                copy = self._transfer.moved[key] = kind.copy(snapshot, DummyDevice)
+                kind.finish(copy)
+                del snapshot  # freeing it may call CUDA
+
+
+@contextlib.contextmanager
+def _beside_other_work(gpu: int, with_pytorch: bool) -> Iterator[None]:
+    """In this block, a new thread's copies wait for no other stream, and spoil no capture."""
+    from .._backends.cuda.channel import side_stream
+
+    local.thread.move(gpu)  # and stay, because going back would make a context on GPU 0
+    with relaxed(), side_stream(gpu) as stream, contextlib.ExitStack() as entered:
+        if with_pytorch:
+            cuda = sys.modules["torch"].cuda
+            entered.enter_context(cuda.stream(cuda.ExternalStream(stream.ptr, gpu)))
+        yield
 
 
 def _snapshot(kind: Kind, array: Any) -> Any:
@@ -135,20 +147,23 @@ def _snapshot(kind: Kind, array: Any) -> Any:
         return None
 
 
-def _gpus_of(leaf: Any) -> list[int]:
-    return [place.id for place in places_of(leaf) if place is not DummyDevice]
+def _queued_for(leaves: list[Any]) -> list[Work]:
+    """The work that is queued now on the streams that write these leaves."""
+    if not leaves or (owner := _backends.active.streams()) is None:
+        return []
+    streams = {pair for leaf in leaves for pair in _streams_of(leaf)}
+    return [queued_work(gpu, None if each is None else owner.adopt(each)) for gpu, each in streams]
 
 
 def _streams_of(leaf: Any) -> Iterator[tuple[int, Any]]:
     """The GPU of each array in a leaf, with PyTorch's current stream, or with None for CuPy's."""
-    torch: Any = sys.modules.get("torch")
     for _, array in holders.contents(leaf):
-        is_tensor = isinstance(array, getattr(torch, "Tensor", ()))
-        for gpu in _gpus_of(array):
-            if _backends.active.streams() is not None:
-                yield gpu, torch.cuda.current_stream(gpu) if is_tensor else None
+        for place in places_of(array) - {DummyDevice}:
+            if _is_tensor(array):
+                yield place.id, sys.modules["torch"].cuda.current_stream(place.id)
+            else:
+                yield place.id, None
 
 
-def _as_cupys(stream: Any) -> Any:
-    owner = _backends.active.streams()
-    return None if stream is None or owner is None else owner.adopt(stream)
+def _is_tensor(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))

@@ -1,29 +1,37 @@
-"""Copy GPU memory to ordinary host memory through a pinned buffer, beside all other work."""
+"""Copy GPU memory to ordinary host memory, beside all other work.
+
+The streams here are non-blocking. A copy on the default stream would wait for every new stream,
+hold all of them up, and spoil a graph capture on any of them.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import cupy
 
 
+@functools.cache
+def side_stream(gpu: int, user: object = None) -> Any:
+    """A stream of the current GPU, which is `gpu`. It lasts, because PyTorch may remember it."""
+    return cupy.cuda.Stream(non_blocking=True)
+
+
 class Channel:
-    """A pinned buffer, and a stream on each GPU that waits for no other. One thread uses it."""
+    """A pinned buffer, with a stream of its own on each GPU. One thread uses it at a time."""
 
     def __init__(self, size: int) -> None:
         self._buffer = cupy.cuda.alloc_pinned_memory(size)
-        self._streams: dict[int, Any] = {}
 
     def copy(self, gpu: int, pieces: Sequence[tuple[Any, Any, int, int]]) -> None:
         """Copy pieces that together fit the buffer. `gpu` is current, and has written them.
 
         Each is a contiguous GPU array, a host array of its layout, an offset and a size in bytes.
         """
-        if gpu not in self._streams:
-            self._streams[gpu] = cupy.cuda.Stream(non_blocking=True)
-        stream, address = self._streams[gpu], self._buffer.ptr
+        stream, address = side_stream(gpu, self), self._buffer.ptr
         try:
             for source, _, offset, size in pieces:
                 (source.data + offset).copy_to_host_async(address, size, stream)
