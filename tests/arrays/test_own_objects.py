@@ -58,6 +58,19 @@ def test_every_call_looks_inside(gpus, cls):
     assert ds.get_array_module(ds.to_cpu(layer)) is numpy
 
 
+def test_only_the_objects_own_arrays_count(computing_gpus):
+    need("scipy")
+    gpus = computing_gpus
+    table = ds.cache_per_device(lambda: ds.xp.ones(1))
+    table()
+    with ds.device(gpus[1]):
+        layer, knots = Scale(None), ds.xp.arange(4.0)
+        layer.spline = ds.xp.scipy.interpolate.CubicSpline(knots, knots)
+        layer.table, layer.raw_device = table, knots.device
+    assert ds.check_same_device(layer, knots).id == gpus[1]
+    assert set(ds.placement(layer).values()) == {ds.gpu(gpus[1])}
+
+
 def test_object_with_no_arrays_goes_with_any_device(gpus):
     empty = type("Settings", (), {"__to_device__": lambda self, device: self})()
     assert ds.check_same_device(empty, ds.to_gpu(numpy.ones(1), gpus[1])).id == gpus[1]

@@ -40,7 +40,8 @@ def cache_per_device(function: Callable[..., T_co]) -> Cached[T_co]:
 
     A result is made once, in a scope for `get_device()`, even if several threads ask at once. That
     first call waits for the GPU work that it queued, so the result is safe to read on any stream.
-    An exception is not remembered. Nothing is kept across a fork, or the end of virtual GPUs.
+    CUDA forbids that wait in a graph capture, so make the call before one. An exception is not
+    remembered. Nothing is kept across a fork, or the end of virtual GPUs.
 
     Parameters
     ----------
@@ -108,7 +109,7 @@ class _Results:
 
     def add_device(self, id: int) -> Callable[..., Any]:
         # `lru_cache` finds a result quickly, but lets racing threads each call what it wraps.
-        look_up = functools.lru_cache(None, typed=True)(_Maker(self.function, from_id(id)))
+        look_up = functools.lru_cache(None, typed=True)(_making_once(self.function, from_id(id)))
         return self.look_ups.setdefault(id, look_up)
 
     def clear(self) -> None:
@@ -120,28 +121,27 @@ class _Results:
                 from_id(id).synchronize()
 
 
-class _Maker:
-    """Calls the function once for each set of arguments, on one device."""
+def _making_once(function: Callable[..., Any], device: Device) -> Callable[..., Any]:
+    """`function`, called on `device` just once for each set of arguments."""
+    made: dict[object, Any] = {}
+    # Each result that is being made has a lock of its own, so that no other waits for it.
+    locks: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+    guard = threading.RLock()
 
-    def __init__(self, function: Callable[..., Any], device: Device) -> None:
-        self._function, self._device = function, device
-        self._made: dict[object, Any] = {}
-        # Each result that is being made has a lock of its own, so that no other waits for it.
-        self._locks: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-        self._guard = threading.RLock()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def make(*args: Any, **kwargs: Any) -> Any:
         named = sorted(kwargs.items())
         key = args, *named, *map(type, args), *(type(value) for _, value in named)
-        with self._guard:
-            lock = self._locks.setdefault(key, threading.RLock())
+        with guard:
+            lock = locks.setdefault(key, threading.RLock())
         with lock:
-            if key not in self._made:
-                with self._device:  # the thread may be in a raw `cupy.cuda.Device` for another GPU
-                    result = self._function(*args, **kwargs)
-                    _finish(result, self._device.id)
-                self._made[key] = result
-            return self._made[key]
+            if key not in made:
+                with device:  # the thread may be in a raw `cupy.cuda.Device` for another GPU
+                    result = function(*args, **kwargs)
+                    _finish(result, device.id)
+                made[key] = result
+            return made[key]
+
+    return make
 
 
 def _finish(result: object, id: int) -> None:

@@ -17,6 +17,8 @@ from . import array
 from .array import Resident, backend
 from .scipy_likeness import SPARSE_DTYPES, SPARSE_LACKS
 
+_DLPACK_CUDA = 2
+
 
 class _Class(type):
     """The class of each stand-in, which has the instances and class methods of SciPy's class."""
@@ -69,6 +71,10 @@ class _Object(Resident, metaclass=_Class):
             super().__setattr__(name, value)
         else:
             call(setattr, self, name, value)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """This says where it is, so that no search for arrays finds those of SciPy's object."""
+        return _DLPACK_CUDA, self._gpu
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _adopted, (copy.deepcopy(self._data), None)
