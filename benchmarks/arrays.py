@@ -87,7 +87,9 @@ def main():
     walks()
     moves()
     # That runtime has no events, which a first call on a GPU needs. Later ones are alike anywhere.
-    cached_calls(free_runtime(), ds.cpu, "over a CUDA that costs nothing")
+    cupy = free_runtime()
+    cached_calls(cupy, ds.cpu, "in a scope, over a CUDA that costs nothing")
+    cached_calls(cupy, None, "with no scope, over the same")
 
 
 if __name__ == "__main__":

@@ -139,14 +139,13 @@ def test_busy_stream_does_not_delay_anothers_fetch(simulated):
 
 
 @pytest.mark.parametrize("wrap", [lambda array: array, labelled])
-def test_one_new_stream_does_not_wait_for_another(cupy_gpus, wrap):
+def test_one_new_stream_does_not_wait_for_another(simulated, wrap):
     """A copy on the default stream would."""
-    gpus, found = cupy_gpus, []
+    found = []
 
     async def fetch(opened, stalled):
-        with ds.device(gpus[1], stream="new"):
+        with ds.device(1, stream="new"):
             leaf = wrap(ds.to_gpu(GRID))
-            await ds.to_cpu_async(leaf)  # so that nothing need ask CUDA for memory from now on
             opened.set()
             await stalled.wait()
             return await ds.to_cpu_async(leaf)
@@ -155,8 +154,8 @@ def test_one_new_stream_does_not_wait_for_another(cupy_gpus, wrap):
         opened, stalled = asyncio.Event(), asyncio.Event()
         fetching = asyncio.create_task(fetch(opened, stalled))
         await opened.wait()
-        with ds.device(gpus[1], stream="new") as device:
-            release = gpus.hold()
+        with ds.device(1, stream="new") as device:
+            release = simulated.hold()
             stalled.set()
             found.extend([numpy.asarray(await fetching), device.stream.done])
             release.set()

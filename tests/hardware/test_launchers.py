@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import pytest
 
 import devicestack as ds
+from devicestack._edges.cli import main
 from devicestack._hardware.launcher import LAUNCHERS
 from support import environment, need, need_simulator
 from support.gpus import skip_or_fail
@@ -68,8 +69,9 @@ def test_size_without_a_rank_is_not_taken_for_one_process(monkeypatch):
 def test_slurm_step_and_batch_script(monkeypatch):
     for name, value in {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "6"}.items():
         monkeypatch.setenv(name, value)
-    with pytest.warns(RuntimeWarning, match="srun"):
-        assert shard() == [0]
+    with pytest.raises(ds.InvalidDeviceError, match="Start it with srun"):
+        shard()
+    assert main(["--virtual", "1", "--no-kernels"]) == 0  # a report needs no shard
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     assert shard() == [0, 2, 4]
 

@@ -66,6 +66,8 @@ def check_same_device(*trees: object, **named: object) -> Device:
     ------
     DeviceMismatchError
         Naming each argument, its device and the fix.
+    DeviceUnavailableError
+        For an array that is on no one device, as a sharded JAX array or a "meta" tensor is.
 
     Examples
     --------

@@ -12,6 +12,9 @@ def seed_all(n: int) -> None:
     Each GPU gets a seed of its own, at its next draw, so this creates no context. PyTorch, JAX,
     Python's `random` and the generators from `default_rng` keep their own seeds.
 
+    Threads on one device share its generator, so give each a `default_rng` if its draws must
+    repeat. For virtual GPUs, call this inside their block.
+
     Parameters
     ----------
     n : int

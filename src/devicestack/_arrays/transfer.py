@@ -38,13 +38,15 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
     """Put every array of a tree on one device.
 
     Each copy follows the work queued on the source's current stream, and precedes later work on
-    the target's.
+    the target's. The source of a copy between two GPUs is held until the first transfer,
+    `synchronize()` or `empty_cache()` after that copy has ended.
 
     Parameters
     ----------
     tree
         An array, a PyTorch module, an object with a `__to_device__(device)` method, or a tree of
-        them. A tensor stays a tensor, and a JAX array a JAX array.
+        them. A tensor stays a tensor, and a JAX array a JAX array. A `Parameter` outside a module
+        becomes a plain tensor, as by `.to`. A NumPy scalar is a number, and stays.
     device : DeviceLike, optional
         By default, `get_device()`.
     copy : bool
@@ -60,8 +62,16 @@ def to_device(tree: Any, device: DeviceLike = None, *, copy: bool = False) -> An
     ------
     TypeError
         Before the first copy, naming a leaf that would stay behind.
+    ValueError
+        If the tree contains itself, or is over 100 levels deep.
     DeviceUnavailableError, MemoryError
-        If the GPU is missing, or full. Nothing is kept.
+        If the GPU is missing, or full. Nothing is kept. An object that has moved in place goes
+        back, unless it was spread over several devices.
+
+    Warns
+    -----
+    RuntimeWarning
+        Once for each class of any other leaf that holds an array, such as a deque or an optimizer.
 
     Examples
     --------

@@ -43,7 +43,8 @@ def placement(tree: object) -> dict[str, Device]:
     Raises
     ------
     DeviceUnavailableError
-        For an array that is on no one device that is known here. A note names its path.
+        For an array that is on no one device that is known here, as a sharded JAX array or a
+        "meta" tensor is. A note names its path.
 
     Examples
     --------
@@ -71,6 +72,8 @@ def _arrays_in(leaf: object) -> list[tuple[str, object]]:
 
 def memory_stats(device: DeviceLike = None) -> MemoryStats:
     """The memory that CuPy and PyTorch hold on a GPU, in this process. It creates no context.
+
+    JAX's arrays are not counted, and nor is the memory of RMM or CuPy's `MemoryAsyncPool`.
 
     Parameters
     ----------
@@ -101,7 +104,8 @@ def memory_stats(device: DeviceLike = None) -> MemoryStats:
 def empty_cache(device: DeviceLike = None) -> None:
     """Give back a GPU's cached memory, CuPy's and PyTorch's, whichever streams it was kept for.
 
-    CUDA first waits for that GPU's queued work. A GPU with nothing cached is not touched.
+    CUDA first waits for that GPU's queued work. A GPU with nothing cached is not touched, except
+    that PyTorch empties its cache on every GPU. What `memory_stats` does not count is left alone.
 
     Parameters
     ----------

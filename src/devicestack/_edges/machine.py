@@ -75,7 +75,8 @@ def _launcher() -> dict[str, Any] | None:
     try:
         rank, size = launcher.rank_and_size()
     except InvalidDeviceError:
-        if found.rank in os.environ and found.size in os.environ:
+        has_both = found.rank in os.environ and found.size in os.environ
+        if has_both and not launcher.in_batch_script(found):
             raise
         rank = size = None  # type: ignore[assignment]
     local, variable = launcher.local_rank()

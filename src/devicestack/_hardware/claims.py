@@ -33,7 +33,8 @@ def claim_gpu(devices: DevicesLike | None = None) -> Device:
 
     It is for workers that have no rank: gunicorn's, Celery's, or a `multiprocessing.Pool`'s. The
     claim ends with the process, however that ends, and a forked child claims anew. It creates no
-    context, never waits for a GPU, and keeps nobody off one.
+    context, never waits for a GPU, and keeps nobody off one. It starts CUDA only where NVML cannot
+    tell how CUDA numbers the GPUs.
 
     Parameters
     ----------

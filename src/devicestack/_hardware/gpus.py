@@ -28,6 +28,9 @@ DeviceInfo.__module__ = "devicestack"
 def num_gpus() -> int:
     """Count the usable GPUs. Where NVML can answer, it does not start CUDA, so a fork stays safe.
 
+    CUDA itself counts, and so starts, where NVML is missing or fails, under MIG or MPS, with both
+    numbers and UUIDs in `CUDA_VISIBLE_DEVICES`, and once CUDA has refused to start.
+
     Returns
     -------
     int
@@ -54,6 +57,9 @@ def check_cuda_available() -> None:
 
 def try_gpu(i: SupportsIndex = 0) -> Device:
     """A GPU if it is usable, else the CPU. Where GPUs are present but unusable, it warns once.
+
+    With neither CuPy nor NVML it cannot see any GPU, and does not warn. To insist on a GPU, call
+    `check_cuda_available`.
 
     Parameters
     ----------
@@ -142,7 +148,7 @@ def local_device(share: bool = False) -> Device:
     if count > 1 and (sign := launcher.unknown_local_rank()):
         warnings.warn(
             f"{sign} suggests several ranks, but the launcher gave no local rank, so each one on"
-            " this host takes GPU 0. Set LOCAL_RANK for each process.",
+            " this host takes GPU 0. Set LOCAL_RANK for each process, or call claim_gpu().",
             RuntimeWarning,
             stacklevel=2,
         )

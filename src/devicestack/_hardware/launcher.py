@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import warnings
 from typing import NamedTuple
 
-from .._checks import users_frame
 from .._errors import InvalidDeviceError, quote
 
 
@@ -90,12 +88,12 @@ def _gives_way(first: Launcher, others: list[Launcher]) -> bool:
 
 
 def _has_several(launcher: Launcher) -> bool:
-    return not _in_batch_script(launcher) and (
+    return not in_batch_script(launcher) and (
         _count(launcher.size) > 1 or _count(launcher.rank) > 0
     )
 
 
-def _in_batch_script(launcher: Launcher) -> bool:
+def in_batch_script(launcher: Launcher) -> bool:
     """There Slurm describes the whole job, but has started one process."""
     return launcher is SLURM and _has("SLURM_JOB_ID") and not _has("SLURM_STEP_ID")
 
@@ -176,12 +174,10 @@ def rank_and_size() -> tuple[int, int]:
             f"{launcher.rank or 'The rank'}={rank} must be below {launcher.size}={size}."
             " Correct one of them."
         )
-    if size > 1 and _in_batch_script(launcher):
-        warnings.warn(
-            f"SLURM_NTASKS={size}, so this process takes one shard of {size}, but srun did not"
-            " start it and the other shards may go unread. Start it with srun, or drop shard=.",
-            RuntimeWarning,
-            stacklevel=users_frame()[1],
+    if size > 1 and in_batch_script(launcher):
+        raise InvalidDeviceError(
+            f"SLURM_NTASKS={size}, but srun did not start this process, so no other would read the"
+            " other shards. Start it with srun, drop shard=, or pass shard=(index, count)."
         )
     return rank, size
 

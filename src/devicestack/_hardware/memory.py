@@ -41,7 +41,7 @@ def memory_info(spec: DeviceLike = "cuda") -> MemoryInfo:
     Raises
     ------
     DeviceUnavailableError
-        If the GPU is missing, or NVML cannot answer for it.
+        If the GPU is missing, or NVML is missing or cannot answer for it, as under MIG.
     InvalidDeviceError
         For the CPU.
 
@@ -55,7 +55,7 @@ def memory_info(spec: DeviceLike = "cuda") -> MemoryInfo:
 
 
 def emptiest_gpu(devices: DevicesLike | None = None, *, min_free: float = 0) -> Device:
-    """The GPU with most free memory. It creates no context, and reserves nothing.
+    """The GPU with most free memory. It starts CUDA, but creates no context, and reserves nothing.
 
     Parameters
     ----------
@@ -72,7 +72,8 @@ def emptiest_gpu(devices: DevicesLike | None = None, *, min_free: float = 0) -> 
     Raises
     ------
     DeviceUnavailableError
-        If none has `min_free` bytes (it lists what each has), or NVML cannot answer.
+        If none has `min_free` bytes (it lists what each has), or NVML is missing or cannot answer,
+        as under MIG.
 
     Examples
     --------

@@ -61,6 +61,9 @@ def split_and_load(
 
     Raises
     ------
+    TypeError
+        For an object whose rows cannot be cut safely: a module, a `PackedSequence`, a `TensorDict`,
+        or a sparse array of PyTorch's or JAX's. Pass its dense arrays, or `replicate` it.
     ValueError
         If the split is uneven, or the arrays differ in length or lack the axis.
 
@@ -172,7 +175,8 @@ def gather(parts: Iterable[T], device: DeviceLike = None, axis: int = 0) -> T: .
 def gather(parts: Iterable[Any], device: DeviceLike = None, axis: int = 0) -> Any:
     """Join trees of one shape, leaf by leaf, on one device: the inverse of `split_and_load`.
 
-    Along the first axis, each part is copied once, straight to its place in the result.
+    Along the first axis, each part is copied once, straight to its place in the result. Along
+    another, a part that is on another device is copied twice.
 
     Parameters
     ----------

@@ -83,7 +83,7 @@ HAS = {
         agm bdtr bdtrc bdtri beta betainc betaincinv betaln binom boxcox boxcox1p cbrt chdtr chdtrc
         chdtri cosdg cosm1 cotdg dawsn digamma ellipeinc ellipj ellipk ellipkinc ellipkm1 entr erf
         erfc erfcinv erfcx erfi erfinv exp1 exp10 exp2 expi expit expm1 expn exprel fdtr fdtrc fdtri
-        gamma gammainc gammaincc gammainccinv gammaincinv gammaln gammaln gammasgn gdtr gdtrc huber
+        gamma gammainc gammaincc gammainccinv gammaincinv gammaln gammasgn gdtr gdtrc huber
         i0 i0e i1 i1e inv_boxcox inv_boxcox1p j0 j1 k0 k0e k1 k1e kl_div lambertw log1p log_expit
         log_ndtr log_softmax loggamma logit logsumexp lpmv multigammaln nbdtr nbdtrc nbdtri ndtr
         ndtri ndtri_exp owens_t pdtr pdtrc pdtri poch polygamma pseudo_huber psi radian rel_entr
