@@ -7,7 +7,6 @@ a cancelled task cannot give a buffer back too early, and a result that is kept 
 from __future__ import annotations
 
 import contextvars
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -59,7 +58,8 @@ class Download:
         try:
             await until(self._start, None)
         finally:
-            _copiers.withdraw(self)
+            if self.loads:  # the task was cancelled
+                _copiers.withdraw(self)
         if self.error is not None:
             raise self.error
 
@@ -72,7 +72,10 @@ class Download:
 
 
 class _Copiers:
-    """The threads. They serve downloads in turn, so a large one does not hold up a small one."""
+    """The threads. They serve downloads in turn, so a large one does not hold up a small one.
+
+    A fork needs no care. Only CUDA's arrays come here, and a child has lost those.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # the collector may close a waiting task at any moment
@@ -140,11 +143,5 @@ class _Copiers:
         finally:
             self._idle_channels.append(channel)
 
-    def forget_threads(self) -> None:
-        """A forked child has none of them, and no CUDA to which it could give the channels back."""
-        self._lock, self._threads = threading.RLock(), 0
-
 
 _copiers = _Copiers()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_copiers.forget_threads)

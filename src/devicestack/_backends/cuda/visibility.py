@@ -14,49 +14,41 @@ _ORDINAL = re.compile(r"\s*([+-]?[0-9]{1,18})")  # as strtol reads: "1gpu" is 1
 
 def count_without_cuda() -> int | None:
     """How many GPUs CUDA would find if it started now. None where only CUDA can tell."""
-    found = nvml.inventory()
-    if found is None or not found.certain or _under_mps():
-        return None
-    return count_visible(os.environ.get(VARIABLE), found.uuids)
+    uuids = _certain_uuids()
+    shown = None if uuids is None else _visible(uuids)
+    return None if shown is None else len(shown)
 
 
 def addresses_without_cuda() -> list[str] | None:
     """The PCI addresses of those GPUs, in CUDA's order. None where only CUDA can tell."""
-    found = nvml.inventory()
-    if found is None or not found.certain or _under_mps():
+    if (uuids := _certain_uuids()) is None or (cards := nvml.cards(uuids)) is None:
         return None
-    if (cards := nvml.cards(found.uuids)) is None:
-        return None
-    setting = os.environ.get(VARIABLE)
     # CUDA numbers the fastest GPU first, unless it is told otherwise, and equal ones by address.
     by_address = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     by_address = by_address or len({card.model for card in cards}) == 1
-    if not by_address and not (setting or "").startswith("GPU-"):
+    if not by_address and not os.environ.get(VARIABLE, "").startswith("GPU-"):
         return None
-    shown = _visible(setting, [card.uuid for card in cards])
+    shown = _visible([card.uuid for card in cards])
     return None if shown is None else [cards[index].address for index in shown]
 
 
-def _under_mps() -> bool:
-    """A client of the multi-process service sees only the GPUs that its daemon was given."""
-    return "CUDA_MPS_PIPE_DIRECTORY" in os.environ or os.path.exists("/tmp/nvidia-mps/control")
+def _certain_uuids() -> Sequence[str] | None:
+    """NVML's GPUs, or None if CUDA may start from another list."""
+    # A client of the multi-process service sees only the GPUs that its daemon was given.
+    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ or os.path.exists("/tmp/nvidia-mps/control"):
+        return None
+    found = nvml.inventory()
+    return found.uuids if found is not None and found.certain else None
 
 
 def any_shown() -> bool:
     found = nvml.inventory()
-    if found is None or not found.uuids:
-        return False
-    return count_visible(os.environ.get(VARIABLE), found.uuids) != 0
+    return found is not None and bool(found.uuids) and _visible(found.uuids) != []
 
 
-def count_visible(setting: str | None, uuids: Sequence[str]) -> int | None:
-    shown = _visible(setting, uuids)
-    return None if shown is None else len(shown)
-
-
-def _visible(setting: str | None, uuids: Sequence[str]) -> list[int] | None:
+def _visible(uuids: Sequence[str]) -> list[int] | None:
     """Positions in `uuids`. The first invalid entry ends the list, and a repeat empties it."""
-    if setting is None:
+    if (setting := os.environ.get(VARIABLE)) is None:
         return list(range(len(uuids)))
     if "MIG-" in setting:
         return None
