@@ -66,8 +66,9 @@ HAS = {
         SparseEfficiencyWarning SparseWarning block_array block_diag bmat coo_array coo_matrix
         csc_array csc_matrix csr_array csr_matrix dia_array dia_matrix diags diags_array eye
         eye_array find get_index_dtype hstack identity issparse isspmatrix isspmatrix_coo
-        isspmatrix_csc isspmatrix_csr isspmatrix_dia kron kronsum permute_dims rand random
-        random_array safely_cast_index_arrays sparray spdiags spmatrix swapaxes tril triu vstack
+        isspmatrix_csc isspmatrix_csr isspmatrix_dia kron kronsum matrix_transpose permute_dims rand
+        random random_array safely_cast_index_arrays sparray spdiags spmatrix swapaxes tril triu
+        vstack
     """),
     "scipy.sparse.csgraph": names("connected_components"),
     "scipy.sparse.linalg": names("""
