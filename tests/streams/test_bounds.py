@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import devicestack as ds
+from devicestack import _backends
 from support import eventually
 
 
@@ -114,3 +115,19 @@ def test_burst_leaves_at_most_32_streams_and_their_memory(cupy_gpus, run, freed)
             with ds.device(gpu, stream="new"):
                 pass
         assert pool.free_bytes() <= 32 * size
+
+
+def test_freeing_an_array_never_waits_for_a_lock(cupy_gpus):
+    """A free can come under any lock of the program's, so waiting there could deadlock."""
+    with ds.device(cupy_gpus[1], stream="new") as device:
+        arrays = [ds.xp.empty(1024)]
+        lender = _backends.active.streams().lenders[device.id]
+    used = ds.memory_stats(device).used
+    with lender.lock:
+        freeing = threading.Thread(target=arrays.clear)
+        freeing.start()
+        freeing.join(10)
+        assert not freeing.is_alive()
+    gc.collect()  # free-threaded Python frees it on the thread that made it
+    ds.empty_cache(device)
+    assert ds.memory_stats(device).used == used - 8192

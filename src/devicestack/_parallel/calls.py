@@ -41,7 +41,8 @@ def map_devices(
     Returns
     -------
     list
-        The results, in order. Their GPU work has ended.
+        The results, in order. Their GPU work has ended. On free-threaded Python, the thread that
+        made a result frees it, up to 0.1 s after you drop it.
 
     Raises
     ------

@@ -21,6 +21,8 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,6 +38,7 @@ MAX_HELD = 256 << 20  # bytes on each GPU. Past that, streams wait so that block
 _thread_allocator = cupy.cuda.memory._get_thread_local_allocator
 _set_thread_allocator = cupy.cuda.memory._set_thread_local_allocator
 _guards: dict[int, Guard] = {}  # by the handle of each stream that is lent
+_all_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 class _Block(NamedTuple):
@@ -54,11 +57,13 @@ class Guard:
         self.turn = 0
         self.temporary = 0  # the address of the temporary that is being freed
         self._bases: dict[int, Any] = {}  # by the handle of each lent stream
+        self._freed: deque[_Block] = deque()  # held, and not counted yet. It needs no lock
         self._dropped: list[_Block] = []  # held, with no marks yet
         self._marked: list[_Block] = []  # held until `_marks` are reached
         self._marks: list[Any] = []
         self._held_bytes = 0
         self._unfollowed: list[Any] = []  # bases that may still read a block that was let go
+        _all_guards.add(self)
 
     def lent(self, stream: Any) -> None:
         _guards[stream.ptr] = self
@@ -93,7 +98,7 @@ class Guard:
         self.temporary = 0
 
     def allocate(self, allocator: Any, size: int, stream: Any) -> Any:
-        if self._held_bytes and not stream.is_capturing():
+        if (self._freed or self._held_bytes) and not stream.is_capturing():
             self._let_go_of_what_was_read()
         try:
             pointer = allocator(size)
@@ -106,11 +111,22 @@ class Guard:
         return cupy.cuda.MemoryPointer(wrapped, pointer.ptr - whole.ptr)
 
     def hold(self, block: _Block) -> None:
-        """A block has been freed. This can run on any thread, so it makes no call of CUDA."""
-        with self._lender.lock:
-            self._dropped.append(block)
+        """A block has been freed. That can happen on any thread, and under anybody's lock.
+
+        So this makes no call of CUDA, and never waits for the lender's lock.
+        """
+        self._freed.append(block)
+        if self._lender.lock.acquire(blocking=False):
+            try:
+                self._let_go_if_no_scope_is_open()
+            finally:
+                self._lender.lock.release()
+
+    def _count_freed(self) -> None:
+        while self._freed:
+            block = self._freed.popleft()
             self._held_bytes += block.pointer.mem.size
-            self._let_go_if_no_scope_is_open()
+            self._dropped.append(block)
 
     def _let_go_if_no_scope_is_open(self) -> None:
         """The next scope starts after those that have closed, and after `_unfollowed`."""
@@ -121,6 +137,7 @@ class Guard:
 
     def _let_go_of_what_was_read(self) -> None:
         with self._lender.lock, relaxed():
+            self._count_freed()
             while self._held_bytes:
                 if not self._marked:
                     self._marked, self._dropped = self._dropped, []
@@ -151,6 +168,7 @@ class Guard:
         return [events.mark(lender.gpu, each) for each in busy]
 
     def _take_all(self) -> list[_Block]:
+        self._count_freed()
         blocks, self._marked, self._dropped = self._marked + self._dropped, [], []
         return blocks
 
@@ -166,8 +184,9 @@ def _bases_of(blocks: list[_Block]) -> set[Any]:
 
 def let_go_now(gpu: int) -> None:
     """Give every held block back to its pool, for `empty_cache`. The GPU must be current."""
-    for guard in {guard for guard in list(_guards.values()) if guard._lender.gpu == gpu}:
-        guard.let_go_now()
+    for guard in list(_all_guards):
+        if guard._lender.gpu == gpu:
+            guard.let_go_now()
 
 
 class _Allocator:
