@@ -129,5 +129,6 @@ def test_freeing_an_array_never_waits_for_a_lock(cupy_gpus):
         freeing.join(10)
         assert not freeing.is_alive()
     gc.collect()  # free-threaded Python frees it on the thread that made it
-    ds.empty_cache(device)
     assert ds.memory_stats(device).used == used - 8192
+    ds.empty_cache(device)
+    assert ds.memory_stats(device) == (used - 8192, 0)

@@ -150,8 +150,7 @@ def test_array_that_a_given_stream_reads_after_the_scope(cupy_gpus, scope):
 
 
 def test_held_blocks_come_back_and_temporaries_are_never_held(cupy_gpus, scope, run):
-    def used():
-        return ds.memory_stats(cupy_gpus[1]).used
+    used = cupy_gpus.module.get_default_memory_pool().used_bytes
 
     async def main():
         with scope as device:

@@ -235,8 +235,10 @@ class CudaMemory:
             reads.trim(0 if gpu == here else math.inf)
 
     def usage(self, gpu: int) -> tuple[int, int]:
-        pools = pools_of(gpu)
-        return sum(each.used_bytes() for each in pools), sum(each.free_bytes() for each in pools)
+        pools, held = pools_of(gpu), reuse.held_bytes(gpu)
+        used = sum(each.used_bytes() for each in pools)
+        held = min(held, used)  # another allocator's blocks are held too, but are in no pool
+        return used - held, sum(each.free_bytes() for each in pools) + held
 
     def empty_cache(self, gpu: int) -> None:
         reuse.let_go_now(gpu)

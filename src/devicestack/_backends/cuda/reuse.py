@@ -122,6 +122,11 @@ class Guard:
             finally:
                 self._lender.lock.release()
 
+    def held_bytes(self) -> int:
+        with self._lender.lock:
+            self._count_freed()
+            return self._held_bytes
+
     def _count_freed(self) -> None:
         while self._freed:
             block = self._freed.popleft()
@@ -184,9 +189,17 @@ def _bases_of(blocks: list[_Block]) -> set[Any]:
 
 def let_go_now(gpu: int) -> None:
     """Give every held block back to its pool, for `empty_cache`. The GPU must be current."""
-    for guard in list(_all_guards):
-        if guard._lender.gpu == gpu:
-            guard.let_go_now()
+    for guard in _guards_of(gpu):
+        guard.let_go_now()
+
+
+def held_bytes(gpu: int) -> int:
+    """The size of the blocks that the program has freed, but CuPy's pool has not got back."""
+    return sum(guard.held_bytes() for guard in _guards_of(gpu))
+
+
+def _guards_of(gpu: int) -> list[Guard]:
+    return [guard for guard in list(_all_guards) if guard._lender.gpu == gpu]
 
 
 class _Allocator:
