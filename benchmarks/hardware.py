@@ -46,7 +46,8 @@ def steps():
         yield f"Without {name}, a test must fail", arguments, {"TESTS_REMOVE": name}, 30, 1
     for name in ("scopes", "transfers", "throughput", "overlap", "pytorch"):
         yield f"Benchmark: {name}", ["-m", "benchmarks.gpu", name], {}, 60, 0
-    yield "Benchmark: serving", ["-m", "benchmarks.gpu_serving"], {}, 60, 0
+    for name in ("serving", "arrays", "loader"):
+        yield f"Benchmark: {name}", ["-m", f"benchmarks.gpu_{name}"], {}, 60, 0
 
 
 def run(arguments, variables, seconds):
