@@ -228,7 +228,7 @@ def scaling(kind, **where):
     )
     growth = one_pass(10 * small, True) - one_pass(small, True)
     verdict(
-        f"A shuffled pass over {10 * small:,} items against {small:,}: {kind.__name__} {where or ''}",
+        f"A shuffled pass of {10 * small:,} items against {small:,}: {kind.__name__} {where or ''}",
         time_ratio=(ratio, size(15, 1000)),
         extra_bytes_beyond_the_index=(growth, 100_000),
     )

@@ -11,7 +11,7 @@ import pytest
 
 import devicestack as ds
 from devicestack import DeviceLoader
-from devicestack._loader.workers.work import Consumer
+from devicestack._loader.workers.pipeline import Consumer
 from support import WAIT, eventually, need, python
 
 

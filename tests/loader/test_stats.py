@@ -9,7 +9,7 @@ import pytest
 
 from devicestack import DeviceLoader
 from devicestack._loader.delivery.stats import Stats
-from devicestack._loader.options import Where
+from devicestack._loader.plan import Where
 
 
 def pause(value):

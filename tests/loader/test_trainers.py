@@ -1,4 +1,4 @@
-"""Lightning, Accelerate and Hugging Face's `Trainer`, with the samples that each epoch and rank got.
+"""Lightning, Accelerate and Hugging Face's `Trainer`, and the samples that each epoch and rank got.
 
 Each runs in a process of its own, because these libraries change the process that they are in.
 """

@@ -1,6 +1,6 @@
 """`DeviceLoader`. The folders follow one batch.
 
-- `loader` is the public class, and `options` holds its checked arguments.
+- `loader` is the public class. `options` checks its arguments, and `plan` holds them.
 - `order` decides which samples a batch has.
 - `sources` reads them.
 - `batch` transforms and collates them.

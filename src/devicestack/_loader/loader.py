@@ -1,40 +1,33 @@
-"""`DeviceLoader`: its arguments, its epochs and its passes."""
+"""`DeviceLoader`, the public class. It checks its arguments, and puts each pass together."""
 
 from __future__ import annotations
 
 import contextvars
-import copy
 import dataclasses
 import functools
 import itertools
 import os
-import warnings
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
-from .._checks import check_integer, users_frame
+from .._checks import check_integer
 from .._core.thread import read_default
-from .._errors import LoaderWarning, type_name
-from .._hardware import launcher
 from .._typing import DeviceLike, DevicesLike
-from . import options, sample, trainers
+from . import options, trainers
 from .batch.failures import OnError
-from .batch.job import Job
 from .delivery.passes import Pass, Start
 from .delivery.stats import Stats
-from .options import Plan, Where, check_flag, check_function
-from .order.epochs import setter_for
+from .options import check_flag, check_function
 from .order.indices import Order
 from .order.samplers import Sampler
-from .order.state import Progress, check_same, from_any_rank, load_state, save_state
-from .order.timeline import Timeline
-from .per_worker import own
-from .randomness import call_at
+from .order.schedule import Schedule, jobs_of
+from .plan import Plan, Where, idle_workers
 from .sources.source import Source
+from .warning import warn_caller
 from .workers.inline import Inline
+from .workers.pipeline import Consumer, Pipeline, Workers
 from .workers.threads import Threads
-from .workers.work import Consumer, Work, Workers
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -44,7 +37,7 @@ else:
     from typing import TypeVar
 
     Batch = TypeVar("Batch")
-Share = TypeVar("Share")
+Part = TypeVar("Part")
 
 
 class _Default(int):
@@ -145,10 +138,10 @@ class DeviceLoader(Generic[Batch]):
 
     @overload
     def __init__(
-        self: DeviceLoader[list[Share]],
+        self: DeviceLoader[list[Part]],
         source: Any,
         *,
-        collate: Callable[[Any], Share],
+        collate: Callable[[Any], Part],
         devices: DevicesLike,
         **others: Unpack[_Options],
     ) -> None: ...
@@ -224,7 +217,7 @@ class DeviceLoader(Generic[Batch]):
         )
         read_default()
         targets = options.check_devices(device, devices)
-        self._plan = Plan(
+        plan = Plan(
             source=Source(source, sampled=indices is not None),
             order=order,
             sampler=indices,
@@ -244,27 +237,25 @@ class DeviceLoader(Generic[Batch]):
             splits=devices is not None,
             context=contextvars.copy_context(),
         )
-        self._source_epochs = setter_for(source)
-        self._sampler_epochs = None if indices is None else setter_for(indices.inner)
+        self._schedule = Schedule(
+            plan,
+            has_seed=seed is not None,
+            has_shard=shard is not None,
+            auto_shard=fixed_shard is None,
+        )
         self._batch_size = None if batch_size is None else size
-        self._shuffled_shards = shuffle and fixed_shard != (0, 1)
-        self._is_auto_shard = self._seeks_rank = fixed_shard is None
-        self._may_repeat_ranks = shard is None and indices is None
-        self._seed_is_fresh = seed is None
         self._checks_draws = seed is not None  # only the first pass does
-
-        self._timeline = Timeline()
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._spare_pools: list[Any] = []  # worker processes' shared memory, between passes
         self._batch_sampler: Callable[[], trainers.BatchSampler | None] | None = None
         self._stats = Stats()
-        if type(workers) is not _Default and (problem := options.idle_workers(self._plan)):
-            _warn(problem)
+        if type(workers) is not _Default and (problem := idle_workers(plan)):
+            warn_caller(problem)
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass that delivered last, or the one that was set or loaded since."""
-        return self._timeline.current.epoch
+        return self._schedule.current.epoch
 
     @property
     def seed(self) -> int:
@@ -333,21 +324,7 @@ class DeviceLoader(Generic[Batch]):
         ValueError
             If `start` is past the end of an epoch.
         """
-        epoch, start = check_integer("n", n, 0), check_integer("start", start, 0)
-        upcoming = self._timeline.next_place()
-        if self._timeline.restored and epoch == upcoming.epoch and start in (0, upcoming.batch):
-            self._timeline.passes_epoch_on = True
-            return
-        if start and self._source_epochs is None:
-            self._check_place(Progress(epoch, start))
-        if start and self._seed_is_fresh and self._plan.order.shuffle:
-            warnings.warn(
-                "This loader has drawn a new seed, so resuming in mid-epoch will repeat some"
-                " samples and skip others. Pass the first run's .seed, or use load_state_dict.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        self._timeline.choose(Progress(epoch, start), restored=False)
+        self._schedule.set_epoch(check_integer("n", n, 0), check_integer("start", start, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, counting only the batches that it has delivered.
@@ -357,7 +334,7 @@ class DeviceLoader(Generic[Batch]):
         dict
             Small and versioned. JSON can hold it, if it can hold an iterable's own `state_dict()`.
         """
-        return save_state(self._timeline.current, self.seed, self._settings(), self._sampler_rank())
+        return self._schedule.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass deliver exactly the batches that were not yet delivered.
@@ -375,19 +352,10 @@ class DeviceLoader(Generic[Batch]):
             Nothing has changed then. The length of a source that has `set_epoch` may depend on the
             epoch, so it is checked when the pass begins.
         """
-        settings = self._settings()
-        if self._is_auto_shard:
-            state = from_any_rank(state, settings)
-        place, seed = load_state(state, settings, self._sampler_rank())
-        if self._source_epochs is None:
-            self._check_place(place)
-        elif not place.batch:
-            place.length = None  # it may be the length of the epoch before
-        if place.bookmark is not None and not place.bookmark.batch and self._plan.bookmarks:
-            self._restore_source(place)
-        self._change_order(seed=seed)
-        self._timeline.choose(place, restored=True)
-        self._seed_is_fresh = False
+        place, seed = self._schedule.check_state(state)
+        if self._schedule.rewinds_source(place):
+            self.close()  # no pass may be reading the source meanwhile
+        self._schedule.restore(place, seed)
 
     def close(self) -> None:
         """End every pass that is under way, and free its workers' memory. A new pass may follow."""
@@ -403,12 +371,7 @@ class DeviceLoader(Generic[Batch]):
 
     def __len__(self) -> int:
         """The batches in a whole epoch of this shard."""
-        if self._plan.sampler is not None:
-            return len(self._plan.sampler)
-        if (length := self._plan.source.length()) is None:
-            kind = type_name(own(self._plan.source.data))
-            raise TypeError(f"This loader has no length: its source is a {kind}.")
-        return self._order().batches(length)
+        return self._schedule.length()
 
     def __bool__(self) -> bool:
         return True  # or `if loader:` would ask an iterable for its length
@@ -419,144 +382,41 @@ class DeviceLoader(Generic[Batch]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _plan(self) -> Plan:
+        return self._schedule.plan
+
     def _begin(self, new: Pass, consumer: Consumer, inline: bool = False) -> Start:
         """Take the next epoch, for a pass that is at its first `next()`."""
-        timeline = self._timeline
-        if timeline.upcoming is None and timeline.newest is not None:
-            self._check_in_step(timeline.newest)
-        place = timeline.next_place()
-        workers = 0 if inline else self._plan.workers
-        plan = dataclasses.replace(self._plan, order=self._order(), workers=workers)
-        self._warn_of_order(place)
-        cursor = plan.first_cursor(place.epoch)
-        for setter in (self._source_epochs, self._sampler_epochs):
-            if setter is not None and timeline.passes_epoch_on:
-                call_at(cursor, setter.set, place.epoch)
-        self._check_place(place)
-        crew = self._workers_for(Work(plan, place, cursor), consumer)
+        place, cursor = self._schedule.begin()
+        plan = dataclasses.replace(self._plan, workers=0 if inline else self._plan.workers)
+        workers = self._workers_for(Pipeline(plan, place, cursor), consumer)
         self._stats = Stats(
-            _workers=workers, _one_reader=not plan.source.indexable, _where=plan.where
+            _workers=plan.workers, _one_reader=not plan.source.indexable, _where=plan.where
         )
         checks_draws = self._checks_draws and bool(plan.code) and not plan.seeds_samples
-        timeline.begin(place)
-        self._checks_draws = self._seed_is_fresh = False
+        self._checks_draws = False
         self._passes.add(new)
-        jobs, end = _jobs(plan, place, cursor)
-        return Start(plan, crew, jobs, end, place, self._stats, timeline.deliver_from, checks_draws)
+        jobs, end = jobs_of(plan, place, cursor)
+        on_delivery = self._schedule.note_delivery
+        return Start(plan, workers, jobs, end, place, self._stats, on_delivery, checks_draws)
 
-    def _workers_for(self, work: Work, consumer: Consumer) -> Workers:
-        if work.plan.where is Where.PROCESSES:
+    def _workers_for(self, pipeline: Pipeline, consumer: Consumer) -> Workers:
+        if pipeline.plan.where is Where.PROCESSES:
             from .workers.processes.parent import Processes  # only it needs `multiprocessing`
 
-            return Processes(work, consumer, self._spare_pools)
-        return (Inline if work.plan.where is Where.INLINE else Threads)(work, consumer)
+            return Processes(pipeline, consumer, self._spare_pools)
+        return (Inline if pipeline.plan.where is Where.INLINE else Threads)(pipeline, consumer)
 
     def _resume_at(self, batch: int) -> Iterator[Batch]:
         """The next pass, for a trainer that has had `batch` of its batches before."""
-        plan = self._plan
-        if batch and self._seed_is_fresh and plan.order.shuffle:
+        plan, schedule = self._plan, self._schedule
+        if batch and schedule.seed_is_fresh and plan.order.shuffle:
             raise ValueError(trainers.CANNOT_RESUME.format("it shuffles and has no seed="))
         # A trainer has not counted the batches that `on_error` omitted, so those must be found.
-        start = batch if plan.on_error is None or self._timeline.restored else 0
-        self.set_epoch(self._timeline.next_place().epoch, start)
+        start = batch if plan.on_error is None or schedule.restored else 0
+        self.set_epoch(schedule.next_place().epoch, start)
         # Its DataLoader calls a `__getitems__` on this thread, which no worker may then be in.
         inline = plan.where is Where.ONE_THREAD and hasattr(plan.source.data, "__getitems__")
         batches = Pass(plan, functools.partial(self._begin, inline=inline))
         return itertools.islice(batches, batch - start, None)
-
-    def _order(self) -> Order:
-        """With `shard="auto"`, the rank is asked anew until `torch.distributed` has given it."""
-        if self._seeks_rank:
-            found = trainers.distributed_rank()
-            shard, shards = found or launcher.rank_and_size()
-            self._change_order(shard=shard, shards=shards)
-            self._seeks_rank = found is None
-        return self._plan.order
-
-    def _change_order(self, **changes: Any) -> None:
-        order = dataclasses.replace(self._plan.order, **changes)
-        self._plan = dataclasses.replace(self._plan, order=order)
-
-    def _sampler_rank(self) -> int | None:
-        return None if self._plan.sampler is None else self._plan.sampler.rank
-
-    def _warn_of_order(self, place: Progress) -> None:
-        ranks = trainers.distributed_rank() if self._may_repeat_ranks else None
-        if ranks is not None and ranks[1] > 1:
-            self._may_repeat_ranks = False
-            _warn(
-                f"torch.distributed has {ranks[1]} ranks, and this loader has neither a shard nor a"
-                " sampler, so every rank reads everything. Pass shard='auto' to divide the samples,"
-                " or shard=(0, 1) if this is meant."
-            )
-        bookmarked = place.bookmark.batch if place.bookmark and self._plan.bookmarks else 0
-        if self._plan.source.reshuffles and place.batch > bookmarked:
-            _warn(
-                "The source shuffles anew in each pass, so resuming it will repeat some samples"
-                " and skip others. Use torchdata's StatefulDataLoader, or a DistributedSampler."
-            )
-
-    def _check_in_step(self, latest: Progress) -> None:
-        if latest.complete:
-            return
-        problem = (
-            f"The pass over epoch {latest.epoch} did not finish, so this rank's shuffle may be out"
-            " of step with the others'. Call set_epoch(n) on every rank first."
-        )
-        if self._shuffled_shards:
-            raise RuntimeError(problem)
-        setter = self._sampler_epochs
-        if setter is not None and self._plan.even_shards and not setter.is_programs():
-            _warn(problem)
-
-    def _check_place(self, place: Progress) -> None:
-        source = self._plan.source
-        if place.length is not None:
-            check_same("length", place.length, source.length())
-        if source.indexable and self._plan.sampler is None and place.batch > len(self):
-            raise ValueError(f"start={place.batch}, but an epoch has {len(self)} batches.")
-
-    def _restore_source(self, place: Progress) -> None:
-        """A state from between two epochs is loaded at once, to come before any `set_epoch`."""
-        assert place.bookmark is not None
-        self.close()
-        cursor = sample.Cursor(self.seed, place.epoch, sample.READ, False)
-        load = own(self._plan.source.data).load_state_dict
-        call_at(cursor, load, copy.deepcopy(place.bookmark.state))
-        self._plan.source.unfinished = False
-        if self._source_epochs is not None:
-            self._source_epochs.accept()
-
-    def _settings(self) -> dict[str, Any]:
-        source, order, sampler = self._plan.source, self._order(), self._plan.sampler
-        timeline = self._timeline
-        waiting = timeline.current.length if timeline.restored else None  # it is still unchecked
-        return {
-            "length": source.length() if waiting is None else waiting,
-            "batch_size": order.batch_size if self._plan.batched else None,
-            "shard": [order.shard, order.shards],
-            "uneven": order.uneven if order.shards > 1 else None,
-            "drop_last": order.drop_last,
-            "shuffle": order.shuffle,
-            "shuffle_buffer": None
-            if source.indexable or not order.shuffle
-            else order.shuffle_buffer,
-            "sampler": None if sampler is None else sampler.name,
-        }
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, LoaderWarning, stacklevel=users_frame()[1])
-
-
-def _jobs(plan: Plan, at: Progress, cursor: sample.Cursor) -> tuple[Iterator[Job], int | None]:
-    """A pass's jobs, and the number after the last one's if that is known."""
-    if plan.sampler is not None:
-        batches = plan.sampler.batches(at.batch, at.checksum, bool(plan.code))
-        drawn = iter(lambda: call_at(cursor, next, batches, None), None)
-        return (Job(number, *batch) for number, batch in enumerate(drawn, at.batch)), None
-    if not plan.source.indexable:
-        return map(Job, itertools.count(at.batch)), None
-    total = plan.source.length() or 0
-    numbered = enumerate(plan.order.indices(total, at.epoch, at.batch), at.batch)
-    return itertools.starmap(Job, numbered), plan.order.batches(total)

@@ -26,8 +26,8 @@ class _EpochCall(NamedTuple):
     apply: Callable[[Any], object]
 
 
-_numbers = itertools.count()
-_worker = threading.local()  # in a loader's worker, `.closing` closes what the worker has opened
+_call_numbers = itertools.count()
+_opened = threading.local()  # in a loader's worker, `.closing` closes what the worker has opened
 _with_epochs: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()
 
 
@@ -117,8 +117,8 @@ def own(value: Any) -> Any:
     if getattr(local, "process", None) != os.getpid():  # a fork must not share a file's position
         local.object, local.epoch_number = _call_for(sample.OPEN, value._factory), -1
         local.process = os.getpid()
-        if hasattr(_worker, "closing") and callable(getattr(local.object, "close", None)):
-            _worker.closing.callback(local.object.close)
+        if hasattr(_opened, "closing") and callable(getattr(local.object, "close", None)):
+            _opened.closing.callback(local.object.close)
     if (call := value._epoch_call) is not None:
         at = sample.cursor.get()
         if at is not None and at.epoch_calls is not None:
@@ -158,7 +158,7 @@ def _set_epoch(stand_in: PerWorker, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _note_epoch(stand_in: PerWorker, apply: Callable[[Any], object]) -> int:
-    call = _EpochCall(next(_numbers), apply)
+    call = _EpochCall(next(_call_numbers), apply)
     object.__setattr__(stand_in, "_epoch_call", call)
     _with_epochs[id(stand_in)] = stand_in
     return call.number
@@ -167,5 +167,5 @@ def _note_epoch(stand_in: PerWorker, apply: Callable[[Any], object]) -> int:
 @contextlib.contextmanager
 def closing_opened() -> Iterator[None]:
     """At the block's end, close the objects that this thread has opened, the newest first."""
-    with contextlib.ExitStack() as _worker.closing:
+    with contextlib.ExitStack() as _opened.closing:
         yield

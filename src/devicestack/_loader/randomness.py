@@ -21,29 +21,29 @@ _WORDS = 624  # in the state of a Mersenne Twister, which is renewed after so ma
 _MOST_RENEWALS = 4096
 
 
-class _Generator(NamedTuple):
+class _GlobalGenerator(NamedTuple):
     seed: Callable[[int], object]
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
 
 
-def _generators() -> dict[str, _Generator]:
+def _generators() -> dict[str, _GlobalGenerator]:
     """Those of the libraries that the program has imported."""
     return _generators_of(sys.modules.get("numpy"), sys.modules.get("torch"))
 
 
 @functools.cache
-def _generators_of(numpy: Any, torch: Any) -> dict[str, _Generator]:
-    found = {"random": _Generator(random.seed, random.getstate, random.setstate)}
+def _generators_of(numpy: Any, torch: Any) -> dict[str, _GlobalGenerator]:
+    found = {"random": _GlobalGenerator(random.seed, random.getstate, random.setstate)}
     if numpy is not None:
-        found["numpy"] = _Generator(
+        found["numpy"] = _GlobalGenerator(
             lambda seed: numpy.random.seed(divmod(seed, 1 << 32)),
             functools.partial(numpy.random.get_state, legacy=False),
             numpy.random.set_state,
         )
     if torch is not None:
         on_cpu = torch.default_generator  # `torch.manual_seed` would seed every GPU too
-        found["torch"] = _Generator(on_cpu.manual_seed, on_cpu.get_state, on_cpu.set_state)
+        found["torch"] = _GlobalGenerator(on_cpu.manual_seed, on_cpu.get_state, on_cpu.set_state)
     return found
 
 
@@ -80,7 +80,7 @@ def _call_isolated(cursor: sample.Cursor, work: Callable[..., Any], args: Any) -
         _restore(programs)
 
 
-def move(cursor: sample.Cursor, index: Any, repeat: int = 0) -> None:
+def go_to(cursor: sample.Cursor, index: Any, repeat: int = 0) -> None:
     """Go on to another sample."""
     cursor.sample, cursor.repeat = index, repeat
     if cursor.isolated:

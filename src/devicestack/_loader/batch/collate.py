@@ -53,7 +53,7 @@ def collate(
     if trees.kind_of(items[0]) is None:
         return [_stack(Field(items, samples, None, 0), allocate, keep)], None
     shape = trees.flatten(items[0], trees.is_foreign)[1]
-    columns = enumerate(_columns(items, samples, shape))
+    columns = enumerate(_fields_of(items, samples, shape))
     leaves = [_stack(Field(each, samples, shape, at), allocate, keep) for at, each in columns]
     if not _is_builtin(shape):
         try:
@@ -75,7 +75,7 @@ def _is_builtin(shape: trees.Shape) -> bool:
     )
 
 
-def _columns(items: Sequence[Any], samples: Sequence[Any], shape: trees.Shape) -> Iterable[Any]:
+def _fields_of(items: Sequence[Any], samples: Sequence[Any], shape: trees.Shape) -> Iterable[Any]:
     """For each leaf of `shape`, that leaf of every item."""
     if shape is not None and not any(shape.children) and set(map(type, items)) == {tuple}:
         if len(set(map(len, items))) == 1:  # `(x, y)` is by far the most common sample
@@ -98,7 +98,7 @@ def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
     values = field.values
     types = set(map(type, values))
     if types <= _NUMBERS:
-        return _numbers(values, types)
+        return _stack_numbers(values, types)
     kind = kind_of(values[0]) if len(types) == 1 else None
     if kind is not None and kind.library is not None and _are_alike(values, kind):
         try:
@@ -154,18 +154,20 @@ def _stack_alike(arrays: Sequence[Any], kind: Kind, allocate: Allocate, keep: Ki
 
 def _common_place(field: Field) -> Device | None:
     values = field.values
-    places = [_place(value) for value in values]
+    places = [_stacking_place(value) for value in values]
     for row, place in enumerate(places):
         is_tree = trees.kind_of(values[row]) is not None and not trees.is_foreign(values[row])
         if place != places[0] or is_tree:
             both = place is not None and places[0] is not None
             raise (DeviceMismatchError if both else ValueError)(
-                field.differs(row, _describe(values[0], places[0]), _describe(values[row], place))
+                field.differs(
+                    row, _type_and_place(values[0], places[0]), _type_and_place(values[row], place)
+                )
             )
     return places[0]
 
 
-def _place(value: Any) -> Device | None:
+def _stacking_place(value: Any) -> Device | None:
     """Where a value that can be stacked lives. None for one that is listed."""
     if isinstance(value, (int, float, complex)):
         return DummyDevice
@@ -175,7 +177,7 @@ def _place(value: Any) -> Device | None:
     return None if kind is None or kind is SPARSE else kind.locate(value)
 
 
-def _describe(value: object, place: Device | None) -> str:
+def _type_and_place(value: object, place: Device | None) -> str:
     where = "" if place is None or place is DummyDevice else f" on {_backends.label(place.id)}"
     return f"a {type_name(value)}{where}"
 
@@ -197,7 +199,7 @@ def _as_numpy(value: Any) -> Any:
     return view if name is None else view.view([(name, view.dtype)])
 
 
-def _numbers(values: Sequence[Any], types: set[type]) -> Any:
+def _stack_numbers(values: Sequence[Any], types: set[type]) -> Any:
     numpy = import_numpy()
     if types == {int}:
         try:  # faster than letting NumPy find the dtype

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._errors import DeviceUnavailableError
-from .job import Job
+from .job import BatchJob
 
 OnError = Callable[[Any, Exception], object]
 _MAX_FAILURES = 100  # in a row
@@ -50,7 +50,7 @@ class Skips:
         self._on_error, self._even_shards, self._skipped = on_error, even_shards, skipped
         self._in_a_row = 0
 
-    def report(self, job: Job) -> None:
+    def report(self, job: BatchJob) -> None:
         failures, job.failures, previous = job.failures, (), -1
         for row, position, error in failures:
             self._in_a_row = self._in_a_row + 1 if row == previous + 1 else 1

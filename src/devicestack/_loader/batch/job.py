@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..latch import Latch
-from ..order.state import Bookmark
+from ..order.progress import Bookmark
 
 if TYPE_CHECKING:
-    from ..delivery.pinning import Share
+    from ..delivery.pinning import DeviceShare
 
 
 @dataclass(slots=True, eq=False)
-class Job(Latch):
+class BatchJob(Latch):
     """When it is set, it has `shares`, an `error`, or neither: the end."""
 
     number: int
@@ -21,7 +21,7 @@ class Job(Latch):
     checksum: int | None = None  # of a sampler's indices so far
     items: Any = None  # an iterable's, once they are read
     bookmark: Bookmark | None = None
-    shares: list[Share] | None = None  # empty if every sample was skipped
+    shares: list[DeviceShare] | None = None  # empty if every sample was skipped
     failures: tuple[tuple[int, Any, Any], ...] = ()  # the row, the sample and its error
     error: BaseException | None = None
     reading: float = 0.0

@@ -11,13 +11,13 @@ from ..._errors import type_name
 from .. import randomness, sample
 from ..latch import Latch
 from ..per_worker import PerWorker, own, per_worker
-from ..sources.rows import Rows, open_rows
+from ..sources.indexable import Rows, open_rows
 from . import split
 from .collate import Allocate, Leaves, collate
 from .failures import add_note, blames_the_sample
-from .job import Job
+from .job import BatchJob
 
-Step = Callable[[Any], Any]
+ItemStep = Callable[[Any], Any]
 
 
 class StoppedError(BaseException):
@@ -28,14 +28,14 @@ class Recipe(NamedTuple):
     """The user's code, and how to apply it. It is all that a worker process needs."""
 
     data: Any  # None for an iterable, whose items come with each job
-    transform: Step | None
-    collate: Step | None
+    transform: ItemStep | None
+    collate: ItemStep | None
     batched: bool
     shares: int  # one for each device
     skips: bool  # whether a bad sample is left to `on_error`
 
 
-class Maker:
+class BatchMaker:
     """Makes the batches of one pass. Any number of threads may call `make`."""
 
     def __init__(self, recipe: Recipe, cursor: sample.Cursor, stopped: Latch) -> None:
@@ -47,20 +47,20 @@ class Maker:
         elif data is not None:
             self._rows = open_rows(data)
 
-    def make(self, job: Job, allocate: Allocate, keep: Kind | None) -> list[Leaves]:
+    def make(self, job: BatchJob, allocate: Allocate, keep: Kind | None) -> list[Leaves]:
         """Each device's share, or none if every sample was skipped. `collate` explains the rest."""
         cursor = self._cursor.sibling(sample.LOAD)
         return randomness.call_at(cursor, self._make, job, cursor, allocate, keep)  # type: ignore[no-any-return]
 
     def _make(
-        self, job: Job, cursor: sample.Cursor, allocate: Allocate, keep: Kind | None
+        self, job: BatchJob, cursor: sample.Cursor, allocate: Allocate, keep: Kind | None
     ) -> list[Leaves]:
         began, rows = perf_counter(), own(self._rows)
         if self._only_collates and rows is not None and rows.batch is not None:
             # An array or a table can give its rows collated already.
             if (batch := self._in_bulk(rows.batch, job.samples, allocate)) is not None:
                 job.reading += perf_counter() - began
-                return split.cut(batch, len(job.samples), self._recipe.shares)
+                return split.cut_collated(batch, len(job.samples), self._recipe.shares)
         samples, items = self._read_and_transform(job, rows, cursor)
         loaded = perf_counter()
         job.reading += loaded - began - job.transforming
@@ -85,14 +85,14 @@ class Maker:
             raise
 
     def _read_and_transform(
-        self, job: Job, rows: Rows | None, cursor: sample.Cursor
+        self, job: BatchJob, rows: Rows | None, cursor: sample.Cursor
     ) -> tuple[Sequence[Any], Any]:
         """The samples that were loaded, and their items."""
         recipe, ready = self._recipe, job.items
         samples = job.samples.tolist() if hasattr(job.samples, "tolist") else job.samples
         repeats = getattr(samples, "repeats", ())
         if rows is not None and rows.samples is not None and recipe.batched:
-            randomness.move(cursor, samples[0], repeats[0] if repeats else 0)
+            randomness.go_to(cursor, samples[0], repeats[0] if repeats else 0)
             ready = self._in_bulk(rows.samples, samples)
             # PyTorch lets `__getitems__` return anything that a custom collate understands.
             goes_whole = recipe.collate is not None and recipe.transform is None
@@ -110,7 +110,12 @@ class Maker:
         return samples, items
 
     def _one_by_one(
-        self, job: Job, load: Step, samples: Any, repeats: Sequence[int], cursor: sample.Cursor
+        self,
+        job: BatchJob,
+        load: ItemStep,
+        samples: Any,
+        repeats: Sequence[int],
+        cursor: sample.Cursor,
     ) -> list[Any]:
         items: list[Any] = []
         stopped, isolated = self._stopped, cursor.isolated
@@ -137,17 +142,17 @@ class Maker:
     ) -> list[Leaves]:
         custom, count = self._recipe.collate, self._recipe.shares
         if custom is None and self._recipe.batched:
-            return split.cut(collate(items, samples, allocate, keep), len(samples), count)
+            return split.cut_collated(collate(items, samples, allocate, keep), len(samples), count)
         if custom is None:
             return split.cut_given(items[0], count)
         cursor.purpose = sample.COLLATE
-        randomness.move(cursor, samples[0], cursor.repeat)
+        randomness.go_to(cursor, samples[0], cursor.repeat)
         if self._recipe.batched:
             return split.collate_each(custom, items, count)
         return split.cut_given(custom(items[0]), count)
 
 
-def _transformed(read: Step, transform: Step, job: Job) -> Step:
+def _transformed(read: ItemStep, transform: ItemStep, job: BatchJob) -> ItemStep:
     """Each item is transformed as soon as it is read, so the two share its random generators."""
 
     def load(index: Any) -> Any:
@@ -160,7 +165,7 @@ def _transformed(read: Step, transform: Step, job: Job) -> Step:
     return load
 
 
-def _replay(items: Any) -> Step:
+def _replay(items: Any) -> ItemStep:
     """Reads items that have been read already, in their order."""
     remaining = iter(items)
     return lambda _: next(remaining)

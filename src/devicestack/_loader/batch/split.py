@@ -13,7 +13,7 @@ from ..._data.holders import PLAIN
 from .collate import Leaves
 
 
-def cut(batch: Leaves, size: int, count: int) -> list[Leaves]:
+def cut_collated(batch: Leaves, size: int, count: int) -> list[Leaves]:
     """Every leaf that has `size` rows is cut, and each share gets the others whole."""
     if count == 1:
         return [batch]
@@ -24,17 +24,17 @@ def cut(batch: Leaves, size: int, count: int) -> list[Leaves]:
 def collate_each(collate: Callable[[Any], Any], items: Any, count: int) -> list[Leaves]:
     """Call a custom `collate` once for each device, with that device's samples."""
     if count == 1:
-        return [flatten(collate(items))]
+        return [leaves_of(collate(items))]
     items, shares = list(items), []
     for part in rows.split_points(len(items), count):
         try:
-            shares.append(flatten(collate(items[part])))
+            shares.append(leaves_of(collate(items[part])))
         except Exception:
             if part.start < part.stop:
                 raise
             # There are more devices than samples, and `collate` cannot make an empty batch.
             leaves, shape = shares[0]
-            empty = [x if _length(x) is None else rows.cut(x, slice(0)) for x in leaves]
+            empty = [x if _row_count(x) is None else rows.cut(x, slice(0)) for x in leaves]
             shares.append((empty, shape))
     return shares
 
@@ -46,14 +46,14 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
     lists of plain values only if there is no array at all.
     """
     if count == 1:
-        return [flatten(batch)]
+        return [leaves_of(batch)]
     for stop_at, shows in (
-        (lambda node: type(node) is list, _is_array),
-        (is_plain_list, _is_array),
+        (lambda node: type(node) is list, _shows_rows),
+        (is_plain_list, _shows_rows),
         (is_plain_list, is_plain_list),
     ):
         leaves, shape = trees.flatten(batch, stop_at)
-        if sizes := {_length(x) or 0: at for at, x in enumerate(leaves) if shows(x)}:
+        if sizes := {_row_count(x) or 0: at for at, x in enumerate(leaves) if shows(x)}:
             break
     if len(sizes) != 1:
         found = ", ".join(f"{trees.path_of(shape, at, 'batch')} has {n}" for n, at in sizes.items())
@@ -69,21 +69,21 @@ def cut_given(batch: Any, count: int) -> list[Leaves]:
             return moves_itself(node)
         if is_plain_list(node):
             return True
-        lengths = {_length(each) for each in flatten(node)[0] if _is_array(each)}
+        lengths = {_row_count(each) for each in leaves_of(node)[0] if _shows_rows(each)}
         return lengths != {size} and not any(map(shows, trees.flatten(node, stop_at)[0]))
 
     whole = trees.flatten(batch, has_rows)
     for at, leaf in enumerate(whole[0]):
         if (moves_itself(leaf) or kind_of(leaf)) and rows.shape_of(leaf) != ():
-            if _length(leaf) != size:
+            if _row_count(leaf) != size:
                 raise ValueError(
                     f"devices= splits a batch by rows, but {trees.path_of(whole[1], at, 'batch')}"
                     f" does not have the {size} that the rest has. Set batch_size instead."
                 )
-    return cut(whole, size, count)
+    return cut_collated(whole, size, count)
 
 
-def flatten(batch: Any) -> Leaves:
+def leaves_of(batch: Any) -> Leaves:
     return ([batch], None) if is_plain(batch) else trees.flatten(batch, _is_leaf)
 
 
@@ -103,10 +103,10 @@ def is_plain_list(node: Any) -> bool:
     return type(node) is list and is_plain(node)
 
 
-def _is_array(leaf: Any) -> bool:
+def _shows_rows(leaf: Any) -> bool:
     return kind_of(leaf) is not None and bool(rows.shape_of(leaf))
 
 
-def _length(leaf: Any) -> int | None:
+def _row_count(leaf: Any) -> int | None:
     shape = rows.shape_of(leaf)
     return shape[0] if shape else None

@@ -9,20 +9,18 @@ import itertools
 import os
 import sys
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-from ..._checks import users_frame
-from ..._errors import LoaderWarning
 from .. import randomness
 from ..batch.failures import Skips
-from ..batch.job import Job
-from ..options import Plan
-from ..order.state import Progress
-from ..workers.work import Consumer, Workers
+from ..batch.job import BatchJob
+from ..order.progress import Progress
+from ..plan import Plan
+from ..warning import warn_caller
+from ..workers.pipeline import Consumer, Workers
 from .staging import Staged, deliver
 from .stats import Stats
 
@@ -35,7 +33,7 @@ class Start(NamedTuple):
 
     plan: Plan
     workers: Workers  # they have not started
-    jobs: Iterator[Job]
+    jobs: Iterator[BatchJob]
     end: int | None  # the number after the last batch's, where that is known
     progress: Progress
     stats: Stats
@@ -55,9 +53,9 @@ class Pass:
         self._prepared = self._started = self._closed = False
         self._began, self._process = 0.0, 0
         self._workers: Workers | None = None
-        self._jobs: Iterator[Job] = iter(())
+        self._jobs: Iterator[BatchJob] = iter(())
         self._end: int | None = None
-        self._window: deque[Job] = deque()
+        self._window: deque[BatchJob] = deque()
         self._staged: dict[int, Staged] = {}
         self._skips: Skips | None = None
         self._generators: dict[str, object] = {}  # as they were before the first batch
@@ -172,15 +170,15 @@ class Pass:
         taken = (drawn.pop(0) for _ in range(len(drawn)))  # the list must not keep their batches
         self._jobs = itertools.chain(taken, self._jobs)
 
-    def _next_job(self) -> Job | None:
+    def _next_job(self) -> BatchJob | None:
         try:
             return next(self._jobs, None)
         except Exception as error:  # a sampler's arrives in its place too
             return self._failed(error)
 
-    def _failed(self, error: Exception) -> Job:
+    def _failed(self, error: Exception) -> BatchJob:
         self._jobs = iter(())
-        job = Job(-1)
+        job = BatchJob(-1)
         job.fail(error)
         return job
 
@@ -191,7 +189,7 @@ class Pass:
             if not job.finished:
                 workers.submit(job)
 
-    def _head(self) -> Job | None:
+    def _head(self) -> BatchJob | None:
         """The job whose batch comes next."""
         try:
             job = self._window[0]
@@ -208,7 +206,7 @@ class Pass:
             window = self._window
             return window[0] if window else None
 
-    def _take(self, job: Job | None) -> Any:
+    def _take(self, job: BatchJob | None) -> Any:
         """The job's batch. `_AGAIN` if another consumer has it, or all its samples were skipped."""
         with self._lock:
             window, progress = self._window, self._progress
@@ -243,7 +241,7 @@ class Pass:
                 self._fill(workers.ahead)
             return batch
 
-    def _count(self, job: Job) -> None:
+    def _count(self, job: BatchJob) -> None:
         progress, stats = self._progress, self._stats
         progress.batch = job.number + 1
         progress.checksum, progress.bookmark = job.checksum, job.bookmark
@@ -258,16 +256,16 @@ class Pass:
     def _warn_of_draws(self) -> None:
         before, self._generators = self._generators, {}
         if (message := randomness.advice(before)) is not None:
-            warnings.warn(message, LoaderWarning, stacklevel=users_frame()[1])
+            warn_caller(message)
 
-    def _timed_out(self, job: Job) -> TimeoutError:
+    def _timed_out(self, job: BatchJob) -> TimeoutError:
         start = "" if job.samples is None else f", which starts with sample {job.samples[0]}"
         return TimeoutError(
             f"DeviceLoader waited {self._plan.timeout} s for batch {job.number} of epoch"
             f" {self._progress.epoch}{start}. Look for a stuck source, or raise timeout=."
         )
 
-    def _raise_from(self, job: Job) -> None:
+    def _raise_from(self, job: BatchJob) -> None:
         error, job.error = job.error, None
         assert error is not None
         self.close()  # before another consumer can take this job for the end of the epoch
@@ -284,7 +282,7 @@ class Pass:
                 " have ended the pass early."
             ) from error
 
-    def _deliver(self, job: Job) -> Any:
+    def _deliver(self, job: BatchJob) -> Any:
         plan, staged = self._plan, self._staged
         shares = job.shares or []
         if not plan.gpus:

@@ -22,14 +22,14 @@ from ..._data.holders import is_holder
 from ..._data.location import host_types
 from ..batch import split
 from ..batch.collate import Leaves, has_numbers
-from ..options import Plan
+from ..plan import Plan
 from ..sources import tables
 
 _HOST_VALUES = (str, bytes, set, frozenset, datetime.date, datetime.time, datetime.timedelta)
 
 
 @dataclass(slots=True)
-class Share:
+class DeviceShare:
     """One device's part of a batch."""
 
     device: Device
@@ -84,7 +84,7 @@ def _owner(array: Any) -> Any:
     return array if array.base is None else array.base
 
 
-def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) -> Share:
+def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) -> DeviceShare:
     """The share takes over the batch's list of leaves. `pinned` is None if no device is a GPU."""
     leaves, shape = batch
     as_given = device is DummyDevice and plan.library is None  # the host takes NumPy's as they are
@@ -95,9 +95,9 @@ def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) 
         kind = kind_of(leaf)
         if kind in (None, FOREIGN) and _must_open(leaf, as_given):
             opened = [x if as_given else _table_as_arrays(x) for x in leaves]
-            return pin(plan, device, split.flatten(trees.rebuild(shape, opened)), pinned)
+            return pin(plan, device, split.leaves_of(trees.rebuild(shape, opened)), pinned)
         unready.append((at, leaf, kind))
-    share = Share(device, leaves, shape)
+    share = DeviceShare(device, leaves, shape)
     for at, leaf, kind in unready:
         if kind is None or moves_itself(leaf):
             leaves[at] = _moved(share, at)
@@ -116,7 +116,7 @@ def _table_as_arrays(leaf: Any) -> Any:
     return tables.as_arrays(leaf) if tables.is_table(leaf) else leaf
 
 
-def _packed(plan: Plan, share: Share, at: int) -> Any:
+def _packed(plan: Plan, share: DeviceShare, at: int) -> Any:
     """A CuPy array is copied again, because it must be allocated on the consumer's stream."""
     leaf, device = share.leaves[at], share.device
     if GPU.locate(leaf) != device:
@@ -127,7 +127,7 @@ def _packed(plan: Plan, share: Share, at: int) -> Any:
     return leaf
 
 
-def _through_host(plan: Plan, share: Share, at: int, kind: Kind, pinned: Any) -> Any:
+def _through_host(plan: Plan, share: DeviceShare, at: int, kind: Kind, pinned: Any) -> Any:
     """A dense array goes by way of NumPy, and the library in `arrays=` then adopts it."""
     leaf, device, library = share.leaves[at], share.device, plan.library
     if kind.locate(leaf) is not DummyDevice:
@@ -171,7 +171,7 @@ def _beyond_numpy(bits: Any, dtype: str, kind: Kind, device: Device) -> tuple[An
     return bits.view(getattr(importlib.import_module("ml_dtypes"), dtype)), None, None
 
 
-def _moved(share: Share, at: int) -> Any:
+def _moved(share: DeviceShare, at: int) -> Any:
     """A leaf that its own library or its own method moves, or that stays as it is."""
     leaf, device = share.leaves[at], share.device
     if share.shape is None and device is not DummyDevice and not isinstance(leaf, _HOST_VALUES):

@@ -16,7 +16,7 @@ from ..._core.streams import order
 from ..._core.thread import on_gpu
 from ..._data import tree as trees
 from ..batch.collate import has_numbers
-from .pinning import Share
+from .pinning import DeviceShare
 
 # How many copies may be unfinished on one GPU. A host that ran further ahead of its GPU would
 # pile up pinned memory.
@@ -29,7 +29,7 @@ class _Copy(NamedTuple):
     stream: Any  # the one that allocated the arrays, and gets their memory back
 
 
-def deliver(share: Share, convert: Callable[[Any], Any] | None) -> Any:
+def deliver(share: DeviceShare, convert: Callable[[Any], Any] | None) -> Any:
     leaves = share.leaves
     for at, library, dtype in share.to_adopt:
         leaves[at] = library.adopt(leaves[at], dtype)
@@ -66,10 +66,10 @@ def _outlast_default_stream(array: Any) -> None:
             weakref.finalize(array, order, owner, gpu, owner.shared_default, stream).atexit = False
 
 
-class _Arrays:
+class _ArrayCopies:
     """The leaves of one share that land in the backend's own arrays."""
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: DeviceShare) -> None:
         self.share, self.leaves = share, share.to_copy
 
     def stream(self, memory: Memory) -> Any:
@@ -80,10 +80,10 @@ class _Arrays:
         return _Copy(*memory.stage(sources, self.share.ready, BACKLOG))
 
 
-class _Tensors(_Arrays):
+class _TensorCopies(_ArrayCopies):
     """The leaves that land in PyTorch's memory, which `record_stream` and its cache then cover."""
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: DeviceShare) -> None:
         self.share, self.leaves = share, tuple(at for at, _ in share.to_tensors)
         self._kind: Any = of_library("torch")
 
@@ -104,11 +104,11 @@ class Staged:
 
     __slots__ = ("__weakref__", "_backend", "_copies", "_groups", "_shares")
 
-    def __init__(self, shares: list[Share]) -> None:
+    def __init__(self, shares: list[DeviceShare]) -> None:
         self._shares = shares
-        self._groups = [_Arrays(share) for share in shares if share.to_copy]
-        self._groups += [_Tensors(share) for share in shares if share.to_tensors]
-        self._copies: dict[_Arrays, _Copy] = {}
+        self._groups = [_ArrayCopies(share) for share in shares if share.to_copy]
+        self._groups += [_TensorCopies(share) for share in shares if share.to_tensors]
+        self._copies: dict[_ArrayCopies, _Copy] = {}
         self._backend = _backends.active
         # Unlike `__del__`, this keeps the collector from first destroying their events and streams.
         weakref.finalize(self, _abandon, self._backend, self._copies).atexit = False
@@ -124,7 +124,7 @@ class Staged:
             traceback.clear_frames(error.__traceback__)
             raise
 
-    def _start(self, group: _Arrays) -> None:
+    def _start(self, group: _ArrayCopies) -> None:
         share = group.share
         with on_gpu(share.device.id) as memory:
             earlier = self._copies.get(group)
@@ -148,7 +148,7 @@ class Staged:
         return [deliver(share, convert) for share in self._shares]
 
 
-def _abandon(backend: Backend, copies: dict[_Arrays, _Copy]) -> None:
+def _abandon(backend: Backend, copies: dict[_ArrayCopies, _Copy]) -> None:
     """Let go of copies that nobody will read. Their memory must outlast the writes to it."""
     while copies and backend is _backends.active and backend.count():
         group, copy = copies.popitem()

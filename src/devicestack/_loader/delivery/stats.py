@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..options import Where
+from ..plan import Where
 
 _LARGE = 0.2  # of the elapsed time
 

@@ -15,7 +15,7 @@ from ..per_worker import own, share_epoch
 
 
 @dataclass
-class _Record:
+class _EpochRecord:
     """What is known about one object, shared by every loader that has it."""
 
     shown: int = 0  # its `.epoch`, as a loader last left it
@@ -25,12 +25,12 @@ class _Record:
     setters: weakref.WeakSet[EpochSetter] = field(default_factory=weakref.WeakSet)
 
 
-_records: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
+_records: weakref.WeakValueDictionary[int, _EpochRecord] = weakref.WeakValueDictionary()
 
 
-def _record_of(target: Any) -> _Record:
+def _record_of(target: Any) -> _EpochRecord:
     if (record := _records.get(id(target))) is None:
-        record = _records[id(target)] = _Record()
+        record = _records[id(target)] = _EpochRecord()
         with contextlib.suppress(TypeError):  # without weak references, only a setter keeps it
             weakref.finalize(target, id, record)  # keeps it for as long as the target lives
     return record

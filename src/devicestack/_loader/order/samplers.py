@@ -5,13 +5,13 @@ from __future__ import annotations
 import array
 import itertools
 import operator
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from ..._checks import as_integer
 from ..._errors import quote, type_name
+from ..warning import warn_caller
 from .indices import USED_UP
 
 _MOST_ROWS = 1 << 26  # beyond it, an index may be a key that is far larger than the source
@@ -75,19 +75,17 @@ class Sampler:
             if number > start:
                 yield batch, checksum
             elif number == start and expected not in (None, checksum):
-                warnings.warn(
+                warn_caller(
                     f"The {self.name} gave other indices than when this state was saved, so some"
                     " samples will repeat and others be skipped. Give it a set_epoch method that"
-                    " seeds it.",
-                    RuntimeWarning,
-                    stacklevel=1,
+                    " seeds it."
                 )
         if number < start:
             raise ValueError(f"start={start}, but this epoch has {number} batches.")
 
     def _groups(self) -> Iterator[Sampled]:
         if self.name == "sampler":
-            indices = map(_index, self.sampler)
+            indices = map(_plain_index, self.sampler)
             while batch := Sampled(itertools.islice(indices, self._batch_size)):
                 if len(batch) == self._batch_size or not self._drop_last:
                     yield batch
@@ -95,7 +93,7 @@ class Sampler:
         for group in self.sampler:
             if isinstance(group, str) or not isinstance(group, Iterable):
                 raise TypeError(f"batch_sampler must give lists of indices, not {quote(group)}")
-            if not (batch := Sampled(map(_index, group))):
+            if not (batch := Sampled(map(_plain_index, group))):
                 raise ValueError("batch_sampler gave an empty list. Leave it out.")
             yield batch
 
@@ -120,7 +118,7 @@ class _Repeats:
         return rows[index] - 1
 
 
-def _index(index: Any) -> Any:
+def _plain_index(index: Any) -> Any:
     """NumPy's and PyTorch's integers become Python's. Other keys are the source's business."""
     if isinstance(index, bool) or getattr(index, "ndim", 0) > 0:
         return index

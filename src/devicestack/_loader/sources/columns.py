@@ -278,7 +278,7 @@ def _objects(values: Sequence[Any]) -> Any:
     return import_numpy().fromiter(values, object, len(values))
 
 
-def _open(column: Any) -> tuple[_Library, Any]:
+def _open_column(column: Any) -> tuple[_Library, Any]:
     if not hasattr(column, "iloc"):
         return (_Polars() if hasattr(column, "gather") else _Arrow()), column
     if isinstance(column.dtype, import_numpy().dtype):
@@ -292,7 +292,7 @@ class Column:
     """No chunk is copied or joined, so time and memory for a batch do not grow with the column."""
 
     def __init__(self, column: Any) -> None:
-        library, column = _open(column)
+        library, column = _open_column(column)
         chunks = library.chunks(column) or [column]
         if (views := library.views(chunks)) is not None:
             library, chunks = _Library(), views

@@ -18,10 +18,10 @@ from ..._errors import type_name
 from .. import randomness, sample
 from ..batch.failures import add_note
 from ..latch import Latch
-from ..options import Plan
 from ..order.indices import USED_UP, Numbered
-from ..order.state import Bookmark, Progress
+from ..order.progress import Bookmark, Progress
 from ..per_worker import own
+from ..plan import Plan
 from .snapshots import snapshot
 
 _PATIENCE = 5  # seconds
@@ -76,7 +76,7 @@ class Reader:
             iterator = self._open(data)
             randomness.keep_own_seeds(cursor)
             while not self._stopped.finished:
-                randomness.move(cursor, self._position)
+                randomness.go_to(cursor, self._position)
                 try:
                     item = next(iterator)
                 except StopIteration:

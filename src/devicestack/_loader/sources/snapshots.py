@@ -22,7 +22,7 @@ def snapshot(item: Any, all_gpus: set[int]) -> Any:
     if type(item) in PLAIN:
         return item
     queued: list[tuple[Kind, Any]] = []
-    kept = _snapshot(item, queued)
+    kept = _copy_tree(item, queued)
     # The user's code is suspended, so the stream on which it made the item is still current.
     gpus = {each.device.id for kind, each in queued if kind is GPU}
     for gpu in gpus:
@@ -34,20 +34,20 @@ def snapshot(item: Any, all_gpus: set[int]) -> Any:
     return kept
 
 
-def _snapshot(item: Any, queued: list[tuple[Kind, Any]]) -> Any:
+def _copy_tree(item: Any, queued: list[tuple[Kind, Any]]) -> Any:
     """`queued` gains the copies that a GPU may not have made yet."""
     try:
         leaves, shape = trees.flatten(item, is_plain_list)
     except ValueError:  # it has a cycle, and only a transform can make a batch of it
         return item
-    copies = [_copy(leaf, queued) for leaf in leaves]
+    copies = [_copy_leaf(leaf, queued) for leaf in leaves]
     try:
         return trees.rebuild(shape, copies)
     except TypeError:  # a container that cannot be built again, such as an open file's
         return item
 
 
-def _copy(leaf: Any, queued: list[tuple[Kind, Any]], look_inside: bool = True) -> Any:
+def _copy_leaf(leaf: Any, queued: list[tuple[Kind, Any]], look_inside: bool = True) -> Any:
     if type(leaf) in PLAIN:
         return leaf
     if is_host_array(leaf):
@@ -57,7 +57,7 @@ def _copy(leaf: Any, queued: list[tuple[Kind, Any]], look_inside: bool = True) -
     if isinstance(leaf, memoryview):
         return import_numpy().array(leaf).data
     if isinstance(leaf, deque):
-        return deque(_snapshot(list(leaf), queued), leaf.maxlen)
+        return deque(_copy_tree(list(leaf), queued), leaf.maxlen)
     if (kind := kind_of(leaf)) is not None and kind.library is not None:
         queued.append((kind, move(leaf, kind.locate(leaf))))
         return queued[-1][1]
@@ -70,5 +70,5 @@ def _copy(leaf: Any, queued: list[tuple[Kind, Any]], look_inside: bool = True) -
         return leaf
     new = copy.copy(leaf)
     if new is not leaf:
-        vars(new).update({name: _copy(value, queued, False) for name, value in held.items()})
+        vars(new).update({name: _copy_leaf(value, queued, False) for name, value in held.items()})
     return new

@@ -82,11 +82,11 @@ def code_in(data: Any) -> Iterator[Any]:
             yield from code_in(part)
     elif type(data) not in PLAIN_CONTAINERS:
         is_trusted = library_of(type(data)) in _PLAIN_LIBRARIES
-        if not is_trusted or not _has_rows(data):
+        if not is_trusted or not _is_array_or_table(data):
             yield data
 
 
-def _has_rows(data: Any) -> bool:
+def _is_array_or_table(data: Any) -> bool:
     # The class is asked for a shape, because a stand-in would open its object to answer.
     return tables.is_table(data) or (hasattr(type(data), "shape") and kind_of(data) is not None)
 

@@ -11,8 +11,8 @@ from typing import Any
 from ..._core import py311
 from ..._core.entry import run_under
 from ..._core.stack import variable, wanted
-from ..batch.job import Job
-from .work import Consumer, Work
+from ..batch.job import BatchJob
+from .pipeline import Consumer, Pipeline
 
 
 class Inline:
@@ -20,40 +20,40 @@ class Inline:
 
     ahead = 0
 
-    def __init__(self, work: Work, consumer: Consumer) -> None:
-        self._work = work
+    def __init__(self, pipeline: Pipeline, consumer: Consumer) -> None:
+        self._pipeline = pipeline
         self._spare = consumer.handoff.gpu
         # One each, as on threads: a scope that the source leaks must not reach the transform.
-        self._reading, self._loading = work.plan.context.copy(), work.plan.context.copy()
+        self._reading, self._loading = pipeline.plan.context.copy(), pipeline.plan.context.copy()
         for context in (self._reading, self._loading):
             context.run(variable.set, consumer.handoff.top)
 
     def start(self) -> None:
         """There is nothing to start."""
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: BatchJob) -> None:
         cpu = time.thread_time()
         try:
-            self._work.in_turn(self.do, job)
+            self._pipeline.in_turn(self.do, job)
         except BaseException as error:
             job.error = error
         job.cpu = time.thread_time() - cpu
         job.set()
 
-    def do(self, job: Job) -> None:
-        if self._work.reader is None or self.read(job):
-            self._run(self._loading, self._work.load, job)
+    def do(self, job: BatchJob) -> None:
+        if self._pipeline.reader is None or self.read(job):
+            self._run(self._loading, self._pipeline.load, job)
 
-    def read(self, job: Job) -> bool:
-        return bool(self._run(self._reading, self._work.read, job))
+    def read(self, job: BatchJob) -> bool:
+        return bool(self._run(self._reading, self._pipeline.read, job))
 
     def stop(self, complete: bool = False) -> None:
-        self._work.stopped.set()
-        reader = self._work.reader
+        self._pipeline.stopped.set()
+        reader = self._pipeline.reader
         if reader is not None and reader.is_open and not sys.is_finalizing():
             py311.protect_context()  # the collector may be the caller
             try:
-                self._run(self._reading, self._work.close_reader)
+                self._run(self._reading, self._pipeline.close_reader)
             except RuntimeError:  # another thread is reading, or the GPU has gone
                 pass
 

@@ -14,57 +14,57 @@ from queue import SimpleQueue
 
 from ..._core import loops
 from ..._threads.starting import bare
-from ..batch.job import Job
+from ..batch.job import BatchJob
 from ..delivery.stats import CpuClock
-from ..options import Where
 from ..per_worker import closing_opened
+from ..plan import Where
 from .inline import Inline
-from .work import Consumer, Work, Workers
+from .pipeline import Consumer, Pipeline, Workers
 
-_GRACE = 0.25  # how many seconds stopping waits for threads that are inside the user's code
-Queue = SimpleQueue[Job | None]
-Step = Callable[[Job], None]
+_JOIN_SECONDS = 0.25  # how many seconds stopping waits for threads that are inside the user's code
+JobQueue = SimpleQueue[BatchJob | None]
+JobStep = Callable[[BatchJob], None]
 
 
 class Threads:
     """An iterable is read on a single thread, because it may hold a lock between its items."""
 
-    def __init__(self, work: Work, consumer: Consumer) -> None:
-        self.ahead = work.plan.workers * work.plan.prefetch
-        self._work, self._consumer = work, consumer
-        self._crew = Crew(work, consumer)
-        self._submitted: Queue = SimpleQueue()
+    def __init__(self, pipeline: Pipeline, consumer: Consumer) -> None:
+        self.ahead = pipeline.plan.workers * pipeline.plan.prefetch
+        self._pipeline, self._consumer = pipeline, consumer
+        self._crew = Crew(pipeline, consumer)
+        self._submitted: JobQueue = SimpleQueue()
 
     def start(self) -> None:
-        work, crew, clock = self._work, self._crew, CpuClock()
+        pipeline, crew, clock = self._pipeline, self._crew, CpuClock()
         running.add(self)
 
-        def finishing(step: Step) -> Step:
-            def do(job: Job) -> None:
-                work.in_turn(step, job)
+        def finishing(step: JobStep) -> JobStep:
+            def do(job: BatchJob) -> None:
+                pipeline.in_turn(step, job)
                 job.cpu += clock.lap()
                 job.set()
 
             return do
 
-        def read(job: Job) -> None:
-            has_items = work.read(job)
+        def read(job: BatchJob) -> None:
+            has_items = pipeline.read(job)
             job.cpu += clock.lap()
             loading.put(job) if has_items else job.set()
 
-        if work.plan.where is Where.THREADS:
-            loading = self._submitted if work.reader is None else SimpleQueue()
-            for number in range(work.plan.workers):
-                crew.add(f"loader-{number}", loading, finishing(work.load))
-            if work.reader is not None:
-                crew.add("reader-0", self._submitted, read, work.close_reader)
-        elif work.reader is None:
-            crew.add("loader-0", self._submitted, finishing(work.load))
+        if pipeline.plan.where is Where.THREADS:
+            loading = self._submitted if pipeline.reader is None else SimpleQueue()
+            for number in range(pipeline.plan.workers):
+                crew.add(f"loader-{number}", loading, finishing(pipeline.load))
+            if pipeline.reader is not None:
+                crew.add("reader-0", self._submitted, read, pipeline.close_reader)
+        elif pipeline.reader is None:
+            crew.add("loader-0", self._submitted, finishing(pipeline.load))
         else:
-            both = Inline(work, self._consumer)
+            both = Inline(pipeline, self._consumer)
             crew.add("reader-0", self._submitted, finishing(both.do), both.stop)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: BatchJob) -> None:
         self._submitted.put(job)
 
     def stop(self, complete: bool) -> None:
@@ -74,30 +74,30 @@ class Threads:
 class Crew:
     """Daemon threads that each take jobs from a queue, as the consumer would, until they stop."""
 
-    def __init__(self, work: Work, consumer: Consumer) -> None:
-        self._work, self._consumer = work, consumer
-        self._threads: list[tuple[threading.Thread, Queue]] = []
+    def __init__(self, pipeline: Pipeline, consumer: Consumer) -> None:
+        self._pipeline, self._consumer = pipeline, consumer
+        self._threads: list[tuple[threading.Thread, JobQueue]] = []
         self._process = os.getpid()
 
     def add(
-        self, name: str, queue: Queue, do: Step, last: Callable[[], None] | None = None
+        self, name: str, queue: JobQueue, do: JobStep, last: Callable[[], None] | None = None
     ) -> None:
         """`last` is called on the new thread, as it ends."""
-        args = self._consumer, self._work, queue, do, last
-        thread = threading.Thread(None, _serve, f"devicestack-{name}", args, daemon=True)
+        args = self._consumer, self._pipeline, queue, do, last
+        thread = threading.Thread(None, _take_jobs, f"devicestack-{name}", args, daemon=True)
         self._threads.append((thread, queue))  # first, because Ctrl-C may come inside `start`
         bare(thread.start)
 
     def stop(self) -> None:
-        self._work.stopped.set()
+        self._pipeline.stopped.set()
         threads, self._threads = self._threads, []
         if self._process == os.getpid():
             for _, queue in threads:
                 queue.put(None)
-            join([thread for thread, _ in threads], _GRACE)
+            wait_for_threads([thread for thread, _ in threads], _JOIN_SECONDS)
 
 
-def join(threads: list[threading.Thread], seconds: float) -> None:
+def wait_for_threads(threads: list[threading.Thread], seconds: float) -> None:
     """Wait a while for them to end, unless that would stall an event loop."""
     if sys.is_finalizing():
         return
@@ -108,19 +108,23 @@ def join(threads: list[threading.Thread], seconds: float) -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def _serve(
-    consumer: Consumer, work: Work, queue: Queue, do: Step, last: Callable[[], None] | None
+def _take_jobs(
+    consumer: Consumer,
+    pipeline: Pipeline,
+    queue: JobQueue,
+    do: JobStep,
+    last: Callable[[], None] | None,
 ) -> None:
     began: list[bool] = []
 
-    def serve(do: Step = do) -> None:
+    def serve(do: JobStep = do) -> None:
         began.append(True)
         with closing_opened():
             while (job := queue.get()) is not None:
                 try:
-                    job.set() if work.stopped.finished else do(job)
+                    job.set() if pipeline.stopped.finished else do(job)
                 except BaseException as error:
-                    job.set() if work.stopped.finished else job.fail(error)
+                    job.set() if pipeline.stopped.finished else job.fail(error)
                 del job  # an idle thread must not keep a batch alive
             if last is not None:
                 last()
@@ -131,7 +135,7 @@ def _serve(
         if began:
             raise
         # The thread cannot have its GPU, which each job must report.
-        serve(functools.partial(Job.fail, error=error))
+        serve(functools.partial(BatchJob.fail, error=error))
 
 
 running: weakref.WeakSet[Workers] = weakref.WeakSet()

@@ -20,19 +20,19 @@ _RECHECK = 0.1  # seconds; a call that Ctrl-C ends may leave the list without wa
 
 
 @dataclass(slots=True, eq=False)
-class _Call(Latch):
+class _Turn(Latch):
     keys: Keys
     passes: tuple[object, ...]  # as a cursor lists them
     thread: int = field(default_factory=threading.get_ident)
 
-    def must_wait_for(self, other: _Call) -> bool:
+    def must_wait_for(self, other: _Turn) -> bool:
         # A source may run a loader of its own. It waits for that loader's calls, so they must not
         # wait for it.
         is_inside = other.thread == self.thread or other.passes[-1] in self.passes[:-1]
         return not is_inside and not self.keys.isdisjoint(other.keys)
 
 
-_calls: dict[_Call, None] = {}  # the oldest first
+_calls: dict[_Turn, None] = {}  # the oldest first
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
     os.register_at_fork(after_in_child=_calls.clear)
 
@@ -44,7 +44,7 @@ def alone_with(
     if not keys:
         return function(*args)
     while True:
-        call = _Call(keys, passes)
+        call = _Turn(keys, passes)
         try:
             _calls[call] = None
             listed = list(_calls.copy())

@@ -60,7 +60,7 @@ class _Mapping:
         weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
 
 
-class Block:
+class SharedBlock:
     def __init__(self, number: int, worker: int) -> None:
         self.number, self.worker = number, worker
         self.file = new_file()
@@ -69,7 +69,7 @@ class Block:
         self.reusable = True
 
 
-class Blocks:
+class BlockPool:
     """The pool of one pass at a time. Each block stays with a worker, which has it mapped."""
 
     def __init__(self, gpus: list[Device]) -> None:
@@ -77,19 +77,19 @@ class Blocks:
         self.process = os.getpid()
         self._gpus, self._backend = [each.id for each in gpus], _backends.active
         self._numbers = itertools.count()
-        self._free: defaultdict[int, list[Block]] = defaultdict(list)
-        self._lent: dict[int, Block] = {}
+        self._free: defaultdict[int, list[SharedBlock]] = defaultdict(list)
+        self._lent: dict[int, SharedBlock] = {}
         _pools.add(self)
 
-    def take(self, worker: int) -> Block:
+    def take(self, worker: int) -> SharedBlock:
         free = self._free[worker]
-        return free.pop() if free else Block(next(self._numbers), worker)
+        return free.pop() if free else SharedBlock(next(self._numbers), worker)
 
-    def give_back(self, block: Block) -> None:
+    def give_back(self, block: SharedBlock) -> None:
         if block.reusable:
             self._free[block.worker].append(block)
 
-    def open(self, block: Block, used: int, in_flight: int) -> tuple[Any, bool]:
+    def open(self, block: SharedBlock, used: int, in_flight: int) -> tuple[Any, bool]:
         """The bytes that a child has filled, and whether they are pinned.
 
         The block comes back to the pool when the last array that uses those bytes is dropped.
@@ -120,7 +120,7 @@ class Blocks:
             with on_gpu(gpu) as memory:
                 memory.release(wait=True)
 
-    def _pin(self, block: Block, used: int) -> bool:
+    def _pin(self, block: SharedBlock, used: int) -> bool:
         if not self._gpus or (block.pinned is not None and used <= len(block.pinned)):
             return bool(self._gpus)
         # A block that has been outgrown gets room to grow again, because pinning is slow.
@@ -136,7 +136,7 @@ class Blocks:
         return True
 
 
-def _on_drop(reference: weakref.ref[Blocks], number: int) -> None:
+def _on_drop(reference: weakref.ref[BlockPool], number: int) -> None:
     if (pool := reference()) is not None:
         pool.give_back(pool._lent.pop(number))
 
@@ -154,7 +154,7 @@ def _before_fork() -> None:
             block.reusable = block.pinned is not None  # no user sees a pinned one
 
 
-_pools: weakref.WeakSet[Blocks] = weakref.WeakSet()
+_pools: weakref.WeakSet[BlockPool] = weakref.WeakSet()
 os.register_at_fork(before=_before_fork)
 
 

@@ -24,11 +24,11 @@ from ...._data import tree as trees
 from ... import sample
 from ...batch import split
 from ...batch.failures import add_note
-from ...batch.job import Job
-from ...batch.making import Maker, StoppedError
+from ...batch.job import BatchJob
+from ...batch.making import BatchMaker, StoppedError
 from ...latch import Latch
 from ...per_worker import closing_opened
-from . import channel, pickling
+from . import messages, pickling
 from .blocks import SPARE, Arena
 from .pickling import Parcel, SentError
 
@@ -80,7 +80,7 @@ def _run_on_cpu(to_parent: socket.socket, parcel: Parcel, setup: Setup) -> None:
             make = _prepare(parcel, setup, stopped)
         except Exception as error:
             make = functools.partial(_refuse, SentError.of(error))
-        _serve(to_parent, make, setup.prefetch + SPARE)
+        _answer_requests(to_parent, make, setup.prefetch + SPARE)
 
 
 def _end_with_parent(to_parent: socket.socket, stopped: Latch) -> None:
@@ -92,7 +92,7 @@ def _end_with_parent(to_parent: socket.socket, stopped: Latch) -> None:
     while not watched.poll(_RECHECK_MS) and os.getppid() == first_parent:
         pass
     stopped.set()
-    channel.end(to_parent)
+    messages.end(to_parent)
     time.sleep(GRACE)
     os._exit(1)
 
@@ -108,12 +108,12 @@ def _prepare(parcel: Parcel, setup: Setup, stopped: Latch) -> Make:
             library.set_grad_enabled(not setup.no_grad)
     cursor = sample.Cursor(setup.seed, setup.epoch, sample.LOAD, isolated=True)
     cursor.passes = (object(),)
-    return functools.partial(_make, Maker(parcel.open(), cursor, stopped), setup.epoch)
+    return functools.partial(_make, BatchMaker(parcel.open(), cursor, stopped), setup.epoch)
 
 
-def _serve(to_parent: socket.socket, make: Make, most_blocks: int) -> None:
+def _answer_requests(to_parent: socket.socket, make: Make, most_blocks: int) -> None:
     arena_of = functools.lru_cache(most_blocks)(lambda block_number: Arena())
-    while (message := channel.receive(to_parent)) is not None:
+    while (message := messages.receive(to_parent)) is not None:
         assert message.descriptor is not None
         arena = arena_of(message.number)
         arena.begin(message.descriptor)
@@ -125,13 +125,13 @@ def _serve(to_parent: socket.socket, make: Make, most_blocks: int) -> None:
             reply = _refuse(SentError.of(error))
         os.close(message.descriptor)
         try:
-            channel.send(to_parent, reply, arena.used)
+            messages.send(to_parent, reply, arena.used)
         except ConnectionError:
             return
 
 
-def _make(maker: Maker, epoch: int, request: bytearray, arena: Arena) -> bytes:
-    cpu, job = time.process_time(), Job(-1)
+def _make(maker: BatchMaker, epoch: int, request: bytearray, arena: Arena) -> bytes:
+    cpu, job = time.process_time(), BatchJob(-1)
     job.samples, job.items = pickling.loads(request)
     shares = [
         trees.rebuild(shape, leaves) for leaves, shape in maker.make(job, arena.allocate, None)
@@ -139,7 +139,7 @@ def _make(maker: Maker, epoch: int, request: bytearray, arena: Arena) -> bytes:
     failures = tuple((row, index, SentError.of(error)) for row, index, error in job.failures)
     seconds = job.reading, job.transforming, job.collating, time.process_time() - cpu
     # The parent finds the same leaves, and sends on to a GPU just those.
-    leaves = [leaf for share in shares for leaf in split.flatten(share)[0]]
+    leaves = [leaf for share in shares for leaf in split.leaves_of(share)[0]]
     try:
         return pickling.dumps(Reply(shares, None, failures, seconds), arena, leaves)
     except Exception as cause:

@@ -23,13 +23,13 @@ from typing import Any
 from ...._threads.starting import bare
 from ...batch import split
 from ...batch.failures import add_note, named
-from ...batch.job import Job
+from ...batch.job import BatchJob
 from ...delivery.pinning import PinnedArrays
 from ..inline import Inline
-from ..threads import Crew, Queue, join, running
-from ..work import Consumer, Work
-from . import channel, child, pickling
-from .blocks import Block, Blocks
+from ..pipeline import Consumer, Pipeline
+from ..threads import Crew, JobQueue, running, wait_for_threads
+from . import child, messages, pickling
+from .blocks import BlockPool, SharedBlock
 
 _CURES = {
     "SIGKILL": "The system sends that when memory runs out: lower workers, prefetch or batch_size.",
@@ -44,52 +44,56 @@ _EXITED = (
 class _Child:
     def __init__(self, process: Any, to_child: socket.socket) -> None:
         self.process, self.channel = process, to_child
-        self.jobs: deque[tuple[Job, Block]] = deque()  # sent, and not yet answered
+        self.jobs: deque[tuple[BatchJob, SharedBlock]] = deque()  # sent, and not yet answered
         self.has_died = False
 
 
 class Processes:
     """Jobs go to the children in turn, so a child's copy of a dataset sees the same in each run."""
 
-    def __init__(self, work: Work, consumer: Consumer, spare_pools: list[Any]) -> None:
+    def __init__(self, pipeline: Pipeline, consumer: Consumer, spare_pools: list[Any]) -> None:
         """A complete pass leaves its shared memory in `spare_pools`, for the loader's next."""
-        plan = work.plan
+        plan = pipeline.plan
         self.ahead = plan.workers * plan.prefetch
         self._context: Any = multiprocessing.get_context(plan.start_method)
-        self._work, self._consumer, self._spare_pools = work, consumer, spare_pools
+        self._pipeline, self._consumer, self._spare_pools = pipeline, consumer, spare_pools
         self._process = os.getpid()
         self._children: list[_Child] = []
-        self._submitted: Queue = SimpleQueue()
-        self._sender = Crew(work, consumer)
+        self._submitted: JobQueue = SimpleQueue()
+        self._sender = Crew(pipeline, consumer)
         self._receiver: threading.Thread | None = None
         self._sending = threading.Lock()  # held while the sender uses a socket or the pool
         self._keeps_pool = False
-        self._pool: Blocks | None = None
+        self._pool: BlockPool | None = None
         # Only the consumer's thread may seed the global generators for an iterable.
-        reads_inline = work.reader is not None and plan.isolate_random
-        self._inline = Inline(work, consumer) if reads_inline else None
+        reads_inline = pipeline.reader is not None and plan.isolate_random
+        self._inline = Inline(pipeline, consumer) if reads_inline else None
 
     def start(self) -> None:
-        work, plan = self._work, self._work.plan
+        pipeline, plan = self._pipeline, self._pipeline.plan
         running.add(self)
         self._pool = self._take_pool()
         libraries = [name for name in ("numpy", "torch") if sys.modules.get(name) is not None]
         setup = child.Setup(
-            work.cursor.seed, work.cursor.epoch, plan.prefetch, libraries, self._consumer.no_grad
+            pipeline.cursor.seed,
+            pipeline.cursor.epoch,
+            plan.prefetch,
+            libraries,
+            self._consumer.no_grad,
         )
         # Another loader's thread may be in the dataset, which must not be copied half changed.
         for _ in range(plan.workers):
-            work.in_turn(self._start_child, setup)
-        last = None if self._inline else work.close_reader
+            pipeline.in_turn(self._start_child, setup)
+        last = None if self._inline else pipeline.close_reader
         self._sender.add("reader-0", self._submitted, self._send, last)
         receiver = threading.Thread(None, self._receive, "devicestack-receiver", daemon=True)
         with _ctrl_c_deferred():
             bare(receiver.start)
             self._receiver = receiver
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: BatchJob) -> None:
         try:
-            has_ended = self._inline and not self._work.in_turn(self._inline.read, job)
+            has_ended = self._inline and not self._pipeline.in_turn(self._inline.read, job)
         except Exception as error:
             job.fail(error)
         else:
@@ -99,33 +103,33 @@ class Processes:
         if self._process != os.getpid() or sys.is_finalizing():
             return
         self._keeps_pool = complete
-        self._work.stopped.set()
+        self._pipeline.stopped.set()
         for each in self._children:
-            channel.end(each.channel)
+            messages.end(each.channel)
         self._sender.stop()
         if self._inline is not None:
             self._inline.stop()
         if self._receiver is None:
             self._clean_up()
         else:
-            join([self._receiver], 5 * child.GRACE)
+            wait_for_threads([self._receiver], 5 * child.GRACE)
 
-    def _take_pool(self) -> Blocks:
+    def _take_pool(self) -> BlockPool:
         with contextlib.suppress(IndexError):
-            pool: Blocks = self._spare_pools.pop()
+            pool: BlockPool = self._spare_pools.pop()
             if pool.process == self._process:  # a forked loader must not share its parent's
                 return pool
-        plan = self._work.plan
-        return Blocks(plan.gpus if plan.only_gpus else [])
+        plan = self._pipeline.plan
+        return BlockPool(plan.gpus if plan.only_gpus else [])
 
     def _start_child(self, setup: child.Setup) -> None:
-        parcel = pickling.Parcel(self._work.recipe)
+        parcel = pickling.Parcel(self._pipeline.recipe)
         with _ctrl_c_deferred(), contextlib.ExitStack() as stack:
             to_child, to_parent = socket.socketpair()
             stack.callback(to_parent.close)
             stack.callback(parcel.close)
             to_child.setblocking(True)
-            plan = self._work.plan
+            plan = self._pipeline.plan
             args = to_parent, parcel, setup, plan.context if plan.start_method == "fork" else None
             name = f"devicestack-loader-{len(self._children)}"
             process = self._context.Process(target=child.main, name=name, args=args, daemon=True)
@@ -134,9 +138,13 @@ class Processes:
 
     # The sender's thread
 
-    def _send(self, job: Job) -> None:
-        work = self._work
-        if work.reader is not None and not self._inline and not work.in_turn(work.read, job):
+    def _send(self, job: BatchJob) -> None:
+        pipeline = self._pipeline
+        if (
+            pipeline.reader is not None
+            and not self._inline
+            and not pipeline.in_turn(pipeline.read, job)
+        ):
             job.set()
             return
         try:
@@ -146,9 +154,9 @@ class Processes:
                 f"An item goes to its worker process as a pickle, and this one cannot be pickled"
                 f" ({cause}). Yield arrays and plain values, or leave processes= out."
             )
-            add_note(error, "reading", job.samples, work.cursor.epoch)
+            add_note(error, "reading", job.samples, pipeline.cursor.epoch)
             raise error from cause
-        work.drop_items(job)
+        pipeline.drop_items(job)
         with self._sending:
             if self._pool is None:  # the pass has ended
                 return
@@ -156,7 +164,7 @@ class Processes:
             each, block = self._children[worker], self._pool.take(worker)
             each.jobs.append((job, block))
             with contextlib.suppress(ConnectionError):  # the receiver reports a death
-                channel.send(each.channel, request, block.number, block.file.fileno())
+                messages.send(each.channel, request, block.number, block.file.fileno())
         if each.has_died:
             self._report_death(each)
 
@@ -166,15 +174,15 @@ class Processes:
         try:
             self._consumer.lend_to(self._receive_until_stopped)
         except BaseException as error:  # the thread cannot have its GPU, say
-            while not self._work.stopped.finished:
+            while not self._pipeline.stopped.finished:
                 for job in (job for each in self._children for job in _unanswered(each)):
                     job.fail(error)
-                self._work.stopped.block(0.1)
+                self._pipeline.stopped.block(0.1)
         finally:
             self._clean_up()
 
     def _receive_until_stopped(self) -> None:
-        stopped = self._work.stopped
+        stopped = self._pipeline.stopped
         with selectors.PollSelector() as selector:
             for each in self._children:
                 selector.register(each.channel, selectors.EVENT_READ, each)
@@ -185,8 +193,8 @@ class Processes:
                     if key.fd != each.channel.fileno():
                         # It has died. What it sent can still be read, and then the channel's end.
                         selector.unregister(key.fileobj)
-                        channel.end(each.channel)
-                    elif (message := channel.receive(each.channel)) and not stopped.finished:
+                        messages.end(each.channel)
+                    elif (message := messages.receive(each.channel)) and not stopped.finished:
                         self._finish(each, message)
                     elif not stopped.finished:
                         selector.unregister(key.fileobj)
@@ -195,7 +203,7 @@ class Processes:
                         self._report_death(each)
         stopped.block(None)
 
-    def _finish(self, each: _Child, message: channel.Message) -> None:
+    def _finish(self, each: _Child, message: messages.Message) -> None:
         assert self._pool is not None
         job, block = each.jobs.popleft()
         try:
@@ -208,7 +216,7 @@ class Processes:
             reading, job.transforming, job.collating, job.cpu = reply.seconds
             job.reading += reading
             pinned = PinnedArrays(filled if is_pinned else None)
-            self._work.pin(job, list(map(split.flatten, reply.shares)), pinned)
+            self._pipeline.pin(job, list(map(split.leaves_of, reply.shares)), pinned)
         except Exception as error:
             job.fail(error)
         else:
@@ -223,7 +231,7 @@ class Processes:
             name = {int(each): each.name for each in signal.Signals}.get(-status, str(-status))
             end, cure = f"was killed by {name}", _CURES.get(name, "Pass workers=0 to debug it.")
         for job in _unanswered(each):
-            doing = f"while it had {named(job.samples)} of epoch {self._work.cursor.epoch}"
+            doing = f"while it had {named(job.samples)} of epoch {self._pipeline.cursor.epoch}"
             job.fail(RuntimeError(f"A worker process of DeviceLoader {end} {doing}. {cure}"))
 
     def _clean_up(self) -> None:
@@ -246,7 +254,7 @@ class Processes:
                 self._spare_pools[:] = [pool]
 
 
-def _unanswered(each: _Child) -> Iterator[Job]:
+def _unanswered(each: _Child) -> Iterator[BatchJob]:
     """Takes them off the child's list. The sender and the receiver may both be doing so."""
     with contextlib.suppress(IndexError):
         while True:

@@ -26,7 +26,7 @@ from .blocks import SMALL, Arena, new_file
 _PROTOCOL = 5
 
 
-def _as_array(value: Any) -> tuple[Any, str | None] | None:
+def _tensor_parts(value: Any) -> tuple[Any, str | None] | None:
     """An ordinary tensor's `host_view`. None for any other value."""
     torch = sys.modules.get("torch")
     if torch is None or type(value) is not torch.Tensor or value.requires_grad or vars(value):
@@ -35,7 +35,7 @@ def _as_array(value: Any) -> tuple[Any, str | None] | None:
     return of_library("torch").host_view(value) if is_dense and value.is_cpu else None
 
 
-def _as_tensor(array: Any, dtype: str | None) -> Any:
+def _tensor_from_parts(array: Any, dtype: str | None) -> Any:
     return of_library("torch").adopt(array, dtype)
 
 
@@ -50,10 +50,10 @@ class _BatchPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         is_leaf = id(value) in self._leaves
-        if (parts := _as_array(value)) is not None:
+        if (parts := _tensor_parts(value)) is not None:
             if is_leaf:
                 self._leaves[id(parts[0])] = parts[0]
-            return _as_tensor, parts
+            return _tensor_from_parts, parts
         numpy, arena = sys.modules.get("numpy"), self._arena
         if not is_leaf or arena is None or numpy is None or type(value) is not numpy.ndarray:
             return NotImplemented
@@ -91,8 +91,8 @@ class _CodePickler(pickle.Pickler):
             return NotImplemented
         if getattr(value, "layout", torch.strided) == torch.strided and value.is_shared():
             return NotImplemented
-        parts = _as_array(value)
-        return value.__reduce_ex__(_PROTOCOL) if parts is None else (_as_tensor, parts)
+        parts = _tensor_parts(value)
+        return value.__reduce_ex__(_PROTOCOL) if parts is None else (_tensor_from_parts, parts)
 
 
 class Parcel:
@@ -181,10 +181,10 @@ class _Rebuilt(NamedTuple):
     attributes: dict[str, Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, tuple(self)
+        return _rebuild_error, tuple(self)
 
 
-def _rebuild(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+def _rebuild_error(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(attributes)

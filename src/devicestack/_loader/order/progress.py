@@ -54,7 +54,7 @@ def load_state(
         raise TypeError(
             f"state must come from state_dict(), not be {type_name(state)} {quote(state)}"
         )
-    if "version" in state and _count(state, "version") not in (1, VERSION):
+    if "version" in state and _saved_count(state, "version") not in (1, VERSION):
         raise ValueError(
             f"This state has version {state['version']}, and this devicestack reads versions 1"
             f" and {VERSION}. Upgrade devicestack."
@@ -67,19 +67,19 @@ def load_state(
             raise _damaged(f"state[{name!r}] must be a plain Python value, not {type_name(saved)}")
         if name != "length" or None in (saved, value):
             check_same(name, saved, value)
-    place = Progress(_count(state, "epoch"), _count(state, "batch"))
+    place = Progress(_saved_count(state, "epoch"), _saved_count(state, "batch"))
     if state.get("checksum") is not None and state.get("rank", rank) == rank:
-        place.checksum = _count(state, "checksum")
+        place.checksum = _saved_count(state, "checksum")
     if state["length"] is not None:
-        place.length = _count(state, "length")
+        place.length = _saved_count(state, "length")
     if (source := state.get("source")) is not None:
         if not isinstance(source, Mapping) or source.keys() != set(Bookmark._fields):
             raise _damaged(
                 f"state['source'] must have the keys {Bookmark._fields}: {quote(source)}"
             )
         own = copy.deepcopy(source["state"])
-        place.bookmark = Bookmark(own, _count(source, "items"), _count(source, "batch"))
-    return place, _count(state, "seed")
+        place.bookmark = Bookmark(own, _saved_count(source, "items"), _saved_count(source, "batch"))
+    return place, _saved_count(state, "seed")
 
 
 def from_any_rank(state: Any, settings: dict[str, Any]) -> Any:
@@ -104,7 +104,7 @@ def check_same(name: str, saved: Any, value: Any) -> None:
         )
 
 
-def _count(state: Mapping[str, Any], key: str) -> int:
+def _saved_count(state: Mapping[str, Any], key: str) -> int:
     try:
         return check_integer(f"state[{key!r}]", state[key], 0)
     except (TypeError, ValueError) as error:

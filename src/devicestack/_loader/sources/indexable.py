@@ -139,7 +139,7 @@ class _Concatenation(Rows):
         pieces = [
             self._parts[at].batch(rows[mask] - starts[at], None) for at, mask in masks.items()
         ]
-        if None in pieces or not _are_alike(pieces):
+        if None in pieces or not _have_one_form(pieces):
             return None  # the default collate finds a common form, or says why there is none
         (first, shape), empty = pieces[0], allocate or numpy.empty
         leaves = [empty((len(rows), *each.shape[1:]), each.dtype) for each in first]
@@ -149,7 +149,7 @@ class _Concatenation(Rows):
         return leaves, shape
 
 
-def _are_alike(batches: list[Leaves]) -> bool:
+def _have_one_form(batches: list[Leaves]) -> bool:
     """Whether they hold only NumPy's arrays, and differ only in their number of rows."""
     if any(kind_of(leaf) is not HOST for leaves, _ in batches for leaf in leaves):
         return False
@@ -160,7 +160,7 @@ def _are_alike(batches: list[Leaves]) -> bool:
     return len(forms) == 1
 
 
-class _Sparse(Rows):
+class _SparseRows(Rows):
     def __init__(self, data: Any) -> None:
         super().__init__(data.tocsr())  # the one format that every version can index by row
 
@@ -168,7 +168,7 @@ class _Sparse(Rows):
         return [self.data[_positions(indices, self.data.shape[0])]], None
 
 
-class _Table(Rows):
+class _TableRows(Rows):
     def __init__(self, data: Any) -> None:
         self._table, self._length = tables.Table(data), len(data)
         self.sample = self._one_of_many
@@ -201,9 +201,9 @@ def open_rows(data: Any) -> Rows:
     if type(data) in PLAIN_CONTAINERS:
         return _Container(data)
     if tables.is_table(data):
-        return _Table(data)
+        return _TableRows(data)
     if (kind := kind_of(data)) is SPARSE:
-        return _Sparse(data)
+        return _SparseRows(data)
     if _reads_batches(data):
         return _Batched(data)
     if (numbers := _open_numbers(data)) is not None:

@@ -13,13 +13,13 @@ from ..._core.device import DummyDevice
 from .. import sample
 from ..batch.collate import Leaves
 from ..batch.failures import add_note
-from ..batch.job import Job
-from ..batch.making import Maker, Recipe
+from ..batch.job import BatchJob
+from ..batch.making import BatchMaker, Recipe
 from ..delivery.pinning import PinnedArrays, pin
 from ..latch import Latch
-from ..options import Plan, Where
-from ..order.state import Progress
+from ..order.progress import Progress
 from ..per_worker import epoch_calls
+from ..plan import Plan, Where
 from ..randomness import call_at
 from ..sources.iterables import Reader
 from ..sources.snapshots import snapshot
@@ -33,7 +33,7 @@ class Workers(Protocol):
 
     def start(self) -> None: ...
 
-    def submit(self, job: Job) -> None: ...
+    def submit(self, job: BatchJob) -> None: ...
 
     def stop(self, complete: bool) -> None:
         """End the workers, however far `start` came. Any thread may call it, and again.
@@ -53,12 +53,12 @@ class Consumer:
         torch = sys.modules.get("torch")
         self.no_grad = torch is not None and not torch.is_grad_enabled()
 
-    def lend_to(self, work: Callable[[], None]) -> None:
-        """Run `work`, on one of the loader's own threads, as the consumer would."""
-        self.handoff.run(sys.modules["torch"].no_grad()(work) if self.no_grad else work)
+    def lend_to(self, serve: Callable[[], None]) -> None:
+        """Run `serve`, on one of the loader's own threads, as the consumer would."""
+        self.handoff.run(sys.modules["torch"].no_grad()(serve) if self.no_grad else serve)
 
 
-class Work:
+class Pipeline:
     """What one pass's workers share. They never hold the pass, so that dropping it stops them."""
 
     def __init__(self, plan: Plan, at: Progress, cursor: sample.Cursor) -> None:
@@ -71,7 +71,7 @@ class Work:
         shares, skips = len(plan.devices), plan.on_error is not None
         self.recipe = Recipe(data, plan.transform, plan.collate, plan.batched, shares, skips)
         if plan.where is not Where.PROCESSES:
-            self._maker = Maker(self.recipe, cursor, self.stopped)
+            self._maker = BatchMaker(self.recipe, cursor, self.stopped)
         # A thread runs on while its batch waits. Unless the default collate has stacked that batch,
         # it may lie in a buffer that the user's code is about to refill.
         runs_on = plan.where in (Where.ONE_THREAD, Where.THREADS) and not plan.thread_safe
@@ -83,7 +83,7 @@ class Work:
         """Call it at a time when no other loader is in this one's code."""
         return alone_with(self.plan.turn_keys, self.cursor.passes, function, *args)
 
-    def read(self, job: Job) -> bool:
+    def read(self, job: BatchJob) -> bool:
         """Give the job its items from an iterable. False at the end. Call it for jobs in order."""
         assert self.reader is not None
         began = perf_counter()
@@ -99,7 +99,7 @@ class Work:
         if self.reader is not None:
             call_at(self.reader.cursor, self.reader.close)
 
-    def load(self, job: Job) -> None:
+    def load(self, job: BatchJob) -> None:
         """Give the job its shares."""
         try:
             if self.plan.gpus:  # every array is then stacked straight into pinned memory
@@ -110,7 +110,7 @@ class Work:
         finally:
             self.drop_items(job)
 
-    def pin(self, job: Job, parts: list[Leaves], pinned: PinnedArrays | None) -> None:
+    def pin(self, job: BatchJob, parts: list[Leaves], pinned: PinnedArrays | None) -> None:
         """Make each device's part ready for delivery."""
         plan, began, shares = self.plan, perf_counter(), []
         try:
@@ -124,7 +124,7 @@ class Work:
         job.shares = shares
         job.collating += perf_counter() - began
 
-    def drop_items(self, job: Job) -> None:
+    def drop_items(self, job: BatchJob) -> None:
         if self.reader is not None:
             # Dropping the items frees their memory for the reader's stream, not for this one.
             for gpu in self.reader.gpus.copy():
