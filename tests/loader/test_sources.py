@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import devicestack as ds
 from devicestack import DeviceLoader
-from support import WAIT, need
+from support import WAIT, installed, need, python
 
 BIG = 2**53 + 1
 COLUMNS = {
@@ -116,10 +116,27 @@ def test_scipy_sparse(virtual, kind):
     loader = DeviceLoader(source, batch_size=2)
     assert len(loader) == 3
     assert_array_equal(sparse.vstack(list(loader)).toarray(), dense)
-    with pytest.raises(TypeError, match="toarray"):
-        list(DeviceLoader(source, batch_size=5, device=1))
+    for processes in (False, "fork"):
+        (batch,) = DeviceLoader(source, batch_size=5, device=1, processes=processes)
+        assert ds.get_device_from_array(batch).id == 1
+        assert_array_equal(ds.to_cpu(batch).toarray(), dense)
     options = {"transform": lambda row: row.toarray().ravel(), "device": 1, "batch_size": 5}
     assert [batch.tolist() for batch in DeviceLoader(source, **options)] == [dense.tolist()]
+
+
+def test_zarr_array_has_rows_though_it_has_no_len(tmp_path):
+    installed("zarr")
+    script = f"""
+        import numpy, zarr, devicestack as ds
+        data = numpy.arange(20).reshape(10, 2)
+        zarr.save({str(tmp_path)!r}, data)
+        options = dict(batch_size=5, shuffle=True, seed=0)
+        for processes in (False, "spawn"):
+            loader = ds.DeviceLoader(zarr.open({str(tmp_path)!r}), processes=processes, **options)
+            same = numpy.array_equal(list(loader), list(ds.DeviceLoader(data, **options)))
+            print(len(loader), same)
+    """
+    assert python(script).split() == ["2", "True"] * 2
 
 
 def test_h5py_is_read_once_for_each_batch(gpus, tmp_path):

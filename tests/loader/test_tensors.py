@@ -152,7 +152,7 @@ def test_to_device_of_a_placed_tensor_does_not_spoil_a_capture_after_a_pass_bega
     x * 2
     running = iter(DeviceLoader(rows(8), batch_size=1, device=0, arrays="torch", workers=0))
     next(running), next(running)
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph):
         doubled = ds.to_device(x, 0) * 2
     x.fill_(3)
     graph.replay()

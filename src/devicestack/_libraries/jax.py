@@ -10,6 +10,7 @@ from typing import Any
 from .. import _backends
 from .._arrays.kind import Kind, working_on
 from .._core.device import Device, DummyDevice, from_id
+from .._core.thread import local
 from .._errors import DeviceUnavailableError
 from .._names.spelling import stand_ins
 from ._setting import Setting, at_every_entry
@@ -37,6 +38,15 @@ def _look_up(backend: object, id: int) -> Any:
     return _gpus()[id]
 
 
+def _put(arrays: Any, device: Any, **options: Any) -> Any:
+    """XLA may leave the CUDA context of a GPU that it copies from or to current."""
+    undo = local.thread.snapshot()
+    try:
+        return jax.device_put(arrays, device, **options)
+    finally:
+        local.thread.restore(undo)
+
+
 class _Arrays(Kind):
     library = "JAX"
 
@@ -61,7 +71,7 @@ class _Arrays(Kind):
 
     def copy(self, array: Any, target: Device) -> Any:
         # A buffer of its own, because a jitted function that is given it may reuse it.
-        return jax.device_put(array, _device(target), may_alias=False)
+        return _put(array, _device(target), may_alias=False)
 
     def cut(self, array: Any, rows: slice, axis: int = 0) -> Any:
         # An array that was never put anywhere would give its slice to the default device.
@@ -76,7 +86,7 @@ class _Arrays(Kind):
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         device = _device(self.locate(arrays[0]))
-        parts = jax.device_put(list(arrays), device)
+        parts = _put(list(arrays), device)
         if parts[0].dtype != jax.numpy.bfloat16:
             return jax.numpy.concatenate(parts, axis)
         # XLA would pass these through float32, which changes the bits of a NaN.

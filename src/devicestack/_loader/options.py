@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,6 +94,11 @@ def check_wait(timeout: object) -> float | None:
 
 
 def check_processes(processes: object) -> bool | str:
+    if processes and os.name != "posix":
+        raise ValueError(
+            "processes= does not work on Windows. Pass thread_safe=True if threads may share your"
+            " code, or make a DataLoader the source."
+        )
     if isinstance(processes, str):
         import multiprocessing
 

@@ -16,6 +16,7 @@ import numpy
 
 from ..._data.location import order_of
 from . import reuse
+from .capture import relaxed
 from .state import free_cached, pools_of
 from .streams import PER_THREAD
 
@@ -43,14 +44,15 @@ class _Reads:
 
     def trim(self, limit: float) -> None:
         """Drop the finished ones, and wait for the oldest while over `limit` remain."""
-        while True:
-            with self._lock:
+        while self._held:
+            with self._lock, relaxed():
                 while self._held and self._held[0][0].done:
                     self._held.popleft()
                 if len(self._held) <= limit:
                     return
                 oldest = self._held[0][0]
-            oldest.synchronize()
+            with relaxed():
+                oldest.synchronize()
 
 
 class _ForeignStream(NamedTuple):
@@ -65,6 +67,7 @@ class _ForeignStream(NamedTuple):
 class CudaMemory:
     module: Any = cupy
     array_type: type[Any] = cupy.ndarray
+    beside_captures = staticmethod(relaxed)
 
     def __init__(self) -> None:
         self._fetches: dict[int, _Reads] = {}
@@ -137,7 +140,8 @@ class CudaMemory:
         if not size * dtype.itemsize:
             return numpy.empty(shape, dtype)
         try:
-            block = cupy.cuda.alloc_pinned_memory(size * dtype.itemsize)
+            with relaxed():
+                block = cupy.cuda.alloc_pinned_memory(size * dtype.itemsize)
         except cupy.cuda.runtime.CUDARuntimeError as error:
             if error.status != _OUT_OF_MEMORY:
                 raise
@@ -148,13 +152,15 @@ class CudaMemory:
 
     def register(self, address: int, size: int) -> bool:
         try:
-            cupy.cuda.runtime.hostRegister(address, size, _FOR_EVERY_GPU)
+            with relaxed():
+                cupy.cuda.runtime.hostRegister(address, size, _FOR_EVERY_GPU)
         except cupy.cuda.runtime.CUDARuntimeError:
             return False
         return True
 
     def unregister(self, address: int) -> None:
-        cupy.cuda.runtime.hostUnregister(address)
+        with relaxed():
+            cupy.cuda.runtime.hostUnregister(address)
 
     def stage(self, arrays: Sequence[Any], ready: Any, backlog: int) -> tuple[list[Any], Any, Any]:
         self._staging()[1].trim(backlog)
@@ -220,10 +226,11 @@ class CudaMemory:
         if thread in (None, threading.current_thread()):
             waiter.wait_event(mark)
         else:
-            mark.synchronize()
+            self.finish(mark)
 
     def finish(self, mark: Any) -> None:
-        mark.synchronize()
+        with relaxed():
+            mark.synchronize()
 
     def release(self, wait: bool = False) -> None:
         if not self._fetches and not self._stagings:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ class VirtualMemory:
     module: Any = namespace.module
     standard_module: Any = namespace.standard_module
     array_type: type[Any] = ndarray
+    beside_captures = contextlib.nullcontext
 
     def holds(self, dtype: Any) -> bool:
         return dtype.char in DTYPES

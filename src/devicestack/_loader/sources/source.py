@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from ..._arrays.kinds import SPARSE, kind_of
+from ..._arrays.rows import shape_of
 from ..._errors import quote, type_name
 from ..per_worker import own
 from . import tables
@@ -29,7 +30,11 @@ class Source:
         keyed = hasattr(cls, "__getitem__") or hasattr(cls, "__getitems__")
         keyed = keyed and not _inherits(data, "IterableDataset")
         sparse = kind_of(data) is SPARSE
-        self.indexable = sparse or (keyed and (sampled or hasattr(cls, "__len__")))
+        # A sparse matrix refuses `len`, and Zarr's arrays have neither that nor `__iter__`.
+        is_bare = keyed and not (sampled or hasattr(cls, "__len__") or hasattr(cls, "__iter__"))
+        self._shape_gives_length = sparse or (is_bare and bool(shape_of(data)))
+        has_rows = keyed and (sampled or hasattr(cls, "__len__"))
+        self.indexable = self._shape_gives_length or has_rows
         # A batch from other processes is in memory that nothing will refill, and may be pinned.
         self.fresh = _inherits(data, "DataLoader") and getattr(data, "num_workers", 0) > 0
         # Such a loader draws its order from PyTorch's generator, whatever the epoch.
@@ -62,7 +67,7 @@ class Source:
 
     def length(self) -> int | None:
         data = own(self.data)
-        if kind_of(data) is SPARSE:
+        if self._shape_gives_length:
             return int(data.shape[0])
         try:
             return len(data)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol
 
+from ... import _backends
 from ..._arrays.kinds import kind_of
 from ..._core.carry import Handoff, finish
 from ..._core.device import DummyDevice
@@ -48,6 +50,7 @@ class Consumer:
     def __init__(self, plan: Plan) -> None:
         # Workers bind a GPU that the user named, and follow what the consumer has queued.
         self.handoff = Handoff(plan.context, beside=True)
+        self._has_gpu = bool(plan.gpus) or self.handoff.gpu is not None
         self.handoff.gpu = plan.gpus[0].id if plan.gpus else None
         # PyTorch keeps `no_grad` for each thread.
         torch = sys.modules.get("torch")
@@ -55,7 +58,16 @@ class Consumer:
 
     def lend_to(self, serve: Callable[[], None]) -> None:
         """Run `serve`, on one of the loader's own threads, as the consumer would."""
-        self.handoff.run(sys.modules["torch"].no_grad()(serve) if self.no_grad else serve)
+
+        def in_modes() -> None:
+            with contextlib.ExitStack() as modes:
+                if self.no_grad:
+                    modes.enter_context(sys.modules["torch"].no_grad())
+                if self._has_gpu:  # the program may capture a graph while this thread runs ahead
+                    modes.enter_context(_backends.active.memory().beside_captures())
+                serve()
+
+        self.handoff.run(in_modes)
 
 
 class Pipeline:
