@@ -48,6 +48,7 @@ def train(path, steps=None, workers=2):
         arrays="torch",
         seed=0,
         workers=workers,
+        thread_safe=True,  # add_noise keeps no state, so it may run on every worker
     )
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
