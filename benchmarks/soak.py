@@ -221,7 +221,7 @@ def scaling(kind, **where):
         tracemalloc.stop()
         return peak - 8 * length if traced else seconds
 
-    small = size(200_000, 2000)
+    small = size(20_000 if where else 200_000, 2000)  # a process takes longer over each batch
     one_pass(small, False)
     ratio = min(one_pass(10 * small, False) for _ in "abc") / min(
         one_pass(small, False) for _ in "abc"

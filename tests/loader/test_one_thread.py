@@ -254,6 +254,13 @@ def test_loaders_that_share_a_dataset_take_turns(shared, second):
     assert overlaps.count == 0
 
 
+def test_two_passes_over_a_plain_source_take_turns_in_a_function():
+    overlaps = Overlaps()
+    loader = DeviceLoader(range(COUNT), transform=lambda item: overlaps(item))
+    assert list(zip(loader, loader, strict=True)) == [(n, n) for n in range(COUNT)]
+    assert overlaps.count == 0
+
+
 def test_other_loaders_never_wait_for_each_other():
     def meet(item):
         return both.wait(WAIT)

@@ -219,6 +219,23 @@ def test_workers_end_with_their_program(method, ending):
     eventually(lambda: not any(map(is_running, workers)))
 
 
+def test_ctrl_c_while_a_pass_ends_leaves_no_thread_and_no_child():
+    script = """
+        import multiprocessing, sys, threading, devicestack as ds
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_qualname == "Crew.stop":
+                raise KeyboardInterrupt
+        sys.setprofile(interrupt)
+        try:
+            list(ds.DeviceLoader(range(2), processes="fork"))
+        except KeyboardInterrupt:
+            for thread in threading.enumerate()[1:]:
+                thread.join(5)
+            print(threading.active_count(), multiprocessing.active_children())
+    """
+    assert python(script) == "1 []"
+
+
 def test_ctrl_c_during_a_fork_is_raised_and_leaves_no_child():
     script = """
         import os, signal, pytest, devicestack as ds

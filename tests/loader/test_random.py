@@ -13,7 +13,7 @@ from devicestack import DeviceLoader, LoaderWarning
 from support import installed, need, python
 from support.loading import Drawing
 
-ISOLATED, PROCESSES = {"isolate_random": True}, {"processes": True}
+ISOLATED, PROCESSES = {"isolate_random": True}, {"processes": "fork"}
 seeded_ways = pytest.mark.parametrize("way", [ISOLATED, PROCESSES], ids=str)
 
 

@@ -242,6 +242,7 @@ def test_without_pinned_memory_it_goes_on_and_warns_once():
             raise self._error(2)
         Machine.hostAlloc = refuse
         support.simulate()
+        import cupy  # its import may warn of NumPy
         with warnings.catch_warnings(record=True, action="always") as caught:
             print([b.get().tolist() for b in ds.DeviceLoader(range(4), batch_size=2, device=1)])
         print([str(each.message)[:24] for each in caught])

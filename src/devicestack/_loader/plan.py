@@ -70,10 +70,13 @@ class Plan:
             return Where.PROCESSES
         if not self.workers or self.isolate_random:
             return Where.INLINE
-        is_safe = self.thread_safe
-        if is_safe is None:
-            is_safe = all(type(each) is PerWorker for each in self.code)
-        return Where.THREADS if is_safe else Where.ONE_THREAD
+        return Where.THREADS if self.is_thread_safe else Where.ONE_THREAD
+
+    @property
+    def is_thread_safe(self) -> bool:
+        if self.thread_safe is None:
+            return all(type(each) is PerWorker for each in self.code)
+        return self.thread_safe
 
     @property
     def seeds_samples(self) -> bool:
@@ -100,6 +103,9 @@ class Plan:
             if type(owner) is not PerWorker and not (owner is None or hasattr(owner, "__name__")):
                 shared.append(owner)
         keys: set[object] = {id(each) for each in shared if type(each) is not PerWorker}
+        if self.code and not self.is_thread_safe:
+            # The source may be plain, but two passes over it must not be in one function at once.
+            keys.add(id(self.source.data))
         if self.where is Where.INLINE and self.seeds_samples:
             keys.add("the global generators")
         return frozenset(keys)

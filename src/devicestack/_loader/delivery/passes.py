@@ -114,10 +114,10 @@ class Pass:
     def close(self) -> None:
         """End the pass, and its workers."""
         self._closed = True
-        workers, self._workers = self._workers, None
         self._drop_jobs()  # first, because their batches may lie in the workers' memory
-        if workers is not None:
+        if (workers := self._workers) is not None:
             workers.stop(self._progress.complete)
+            self._workers = None  # last, so that a stop which Ctrl-C cuts short is made again
 
     def _drop_jobs(self) -> None:
         window, self._window = self._window, deque()

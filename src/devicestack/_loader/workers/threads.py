@@ -90,11 +90,10 @@ class Crew:
 
     def stop(self) -> None:
         self._pipeline.stopped.set()
-        threads, self._threads = self._threads, []
         if self._process == os.getpid():
-            for _, queue in threads:
+            for _, queue in self._threads:
                 queue.put(None)
-            wait_for_threads([thread for thread, _ in threads], _JOIN_SECONDS)
+            wait_for_threads([thread for thread, _ in self._threads], _JOIN_SECONDS)
 
 
 def wait_for_threads(threads: list[threading.Thread], seconds: float) -> None:
