@@ -79,7 +79,13 @@ class DeviceLoader(Generic[Batch]):
 
     Workers run under the scopes that are open here, and start at the first `next()`. Order and
     content depend on `seed` and the epoch, never on `workers`. A GPU batch is safe on the stream
-    that is current at the `next()` that returns it. A typed `collate` gives the batches their type.
+    that is current at the `next()` that returns it. A `next()` waits while more than six copies to
+    a GPU are unfinished. A typed `collate` gives the batches their type.
+
+    The default collate stacks arrays and numbers, and lists all else, a `range`, a `deque` and a
+    `bytearray` too. Dtypes that differ are promoted, so `float32` and a Python float give
+    `float64`. Arrays that would be rounded are an error, and integers that fit no dtype stay a
+    list. A batch of your own class needs `__to_device__` or `.to` to reach a GPU.
 
     Parameters
     ----------
@@ -94,7 +100,8 @@ class DeviceLoader(Generic[Batch]):
     workers, prefetch : int
         At most `workers * prefetch` batches are in flight. 0 workers run inline.
     transform, collate, convert : callable, optional
-        Applied to each item, to each batch's list of items, and to each array on delivery.
+        Applied to each item, to each batch's list of items, and to each array on delivery. What
+        `convert=torch.from_dlpack` gives is safe on PyTorch's default stream only.
     shuffle : bool
     seed : int, optional
         By default one is drawn, which `.seed` reads.
@@ -110,7 +117,8 @@ class DeviceLoader(Generic[Batch]):
     sampler, batch_sampler : iterable, optional
         Indices, or lists of them, in place of `shuffle`.
     arrays : {"torch", "jax"}, optional
-        Make every array of numbers that library's.
+        Make every array of numbers that library's. Without it, the tensors of a `collate` stay
+        tensors on the CPU, and become CuPy's arrays on a GPU.
     processes : bool or str
         Run your code in `workers` processes, on the CPU, with `random`, `numpy.random` and PyTorch
         seeded for each sample. A string names the start method, such as "spawn".
@@ -317,7 +325,8 @@ class DeviceLoader(Generic[Batch]):
         n : int
             Its epoch. Naming the epoch of a state that was just loaded keeps that state's place.
         start : int
-            The batch at which it begins.
+            The batch at which it begins. A shuffled loader then needs the first run's `seed`, and
+            warns if it has drawn its own.
 
         Raises
         ------

@@ -90,8 +90,9 @@ def per_worker(factory: Callable[[], T]) -> T:
     Parameters
     ----------
     factory : callable
-        Called with no argument, at each thread's first use. If the result has a `close` method,
-        that is called when a loader's worker ends.
+        Called with no argument, at each thread's first use. It must build a new object each time,
+        with the same samples in the same order. If that object has a `close` method, the method is
+        called when a loader's worker ends.
 
     Raises
     ------
