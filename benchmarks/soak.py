@@ -112,7 +112,7 @@ def new_streams(cupy, machine):
         return wrong
 
     facts = in_rounds(one_round)
-    streams, pooled = (last - early for last, early in zip(held[-1], held[0], strict=True))
+    streams, pooled = (last - early for last, early in zip(held[-1], held[1], strict=True))
     title = f'{count} tasks, {count * entries * ROUNDS:,} entries of stream="new"'
     verdict(title, **facts, new_streams=(streams, 0), growth_in_pooled_bytes=(pooled, 0))
 

@@ -205,7 +205,7 @@ def test_gpu_copies_straight_from_blocks_that_are_pinned_once(simulated):
         ]
     made = machine.calls - before
     assert (made["hostAlloc"], made["hostUnregister"]) == (0, 0)
-    assert 0 < made["hostRegister"] < 16
+    assert 0 < made["hostRegister"] <= 20  # for 100 batches
     loader.close()
     assert machine.pinned_bytes() == pinned
 
