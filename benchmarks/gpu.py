@@ -1,35 +1,16 @@
-"""On a real GPU: scopes, transfers, the loader's throughput, and how much of its copying hides."""
+"""On a real GPU: scopes, task steps and transfers."""
 
 import asyncio
 import contextlib
-import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 
 import devicestack as ds
 import support
-from support.gpus import spin
 
 from .harness import call, optional, race, report, size, statement
 from .loops import steps
-
-BATCH, BATCHES = size(64, 2), size(100, 3)
-IMAGE = (3, 224, 224)
-
-
-class Images:
-    """Items that cost nothing to make, so that collation and copying are all there is."""
-
-    def __init__(self):
-        self.stock = numpy.random.default_rng(0).random((BATCH, *IMAGE), "f")
-
-    def __len__(self):
-        return BATCH * BATCHES
-
-    def __getitem__(self, index):
-        return self.stock[index % BATCH]
 
 
 def synchronized(function):
@@ -65,94 +46,6 @@ def transfers(cupy):
         report(f"{title} of {host.nbytes >> 20} MB", times, "ms", speed=True)
 
 
-def bare_copies(cupy, nbytes):
-    pinned, target = cupy.cuda.alloc_pinned_memory(nbytes), cupy.empty(nbytes, "u1")
-
-    def copy():
-        for _ in range(BATCHES):
-            target.data.copy_from_host_async(pinned.ptr, nbytes)
-
-    return synchronized(copy)
-
-
-def bare_collation(cupy, images, workers):
-    """Threads that only stack the items into pinned memory, which any loader must do."""
-    stock = images.stock
-    blocks = [cupy.cuda.alloc_pinned_memory(stock.nbytes) for _ in range(workers)]
-
-    def fill(worker):
-        batch = numpy.frombuffer(blocks[worker], stock.dtype, stock.size).reshape(stock.shape)
-        for _ in range(worker, BATCHES, workers):
-            for row in range(BATCH):
-                batch[row] = stock[row]
-
-    def collate():
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(fill, range(workers)))
-
-    return call(collate)
-
-
-def throughput(cupy, torch, images, workers, prefetch=2):
-    loader = ds.DeviceLoader(images, batch_size=BATCH, device=0, workers=workers, prefetch=prefetch)
-    contestants = {
-        "bare pinned copy": bare_copies(cupy, images.stock.nbytes),
-        "bare collation": bare_collation(cupy, images, workers),
-        "DeviceLoader": synchronized(lambda: sum(map(len, loader))),
-    }
-    if torch:
-        theirs = torch.utils.data.DataLoader(
-            images, BATCH, num_workers=workers, pin_memory=True, persistent_workers=True
-        )
-        contestants["DataLoader(pin_memory=True)"] = synchronized(
-            lambda: sum(len(batch.cuda(non_blocking=True)) for batch in theirs)
-        )
-    times = race(contestants, 5)
-    report(
-        f"A pass of {BATCHES} batches, {workers} workers, prefetch={prefetch}",
-        times,
-        "ms",
-        speed=True,
-    )
-    pairs = zip(times["bare collation"], times["DeviceLoader"], strict=True)
-    share = statistics.median(bare / ours for bare, ours in pairs)
-    print(f"  The loader has {share:.0%} of bare collation's rate. The aim is 90%.\n{loader.stats}")
-    for name, found in times.items():
-        rate = images.stock.nbytes * BATCHES / statistics.median(found) / 1e9
-        print(f"  {name:40}{rate:10.1f} GB/s")
-
-
-def overlap(cupy, images):
-    """Kernels that take little longer than the copies, so that an exposed copy would show."""
-    count, stream = size(24, 3), cupy.cuda.get_current_stream()
-    copy_time = min(bare_copies(cupy, images.stock.nbytes)() for _ in range(3)) / BATCHES
-    spin(cupy, 1)
-    cycles = int(1.5 * copy_time / synchronized(lambda: spin(cupy, 10**8))() * 10**8)
-
-    def compute(batches):
-        return synchronized(lambda: [spin(cupy, cycles) for _ in batches])()
-
-    def fed():
-        # Every batch is collated before the clock starts, which leaves only the copies to hide.
-        options = {"batch_size": BATCH, "device": 0, "workers": 2, "prefetch": count}
-        batches = iter(ds.DeviceLoader(images, sampler=range(BATCH * (count + 1)), **options))
-        next(batches)
-        for job in batches._window:
-            job.block(None)
-        stream.synchronize()
-        return compute(batches)
-
-    times = race({"kernels alone": lambda: compute(range(count)), "fed by the loader": fed}, 11)
-    report(f"{count} kernels, each 1.5 times as long as a copy", times, "ms")
-    pairs = zip(*times.values(), strict=True)
-    hidden = [1 - (fed - alone) / (count * copy_time) for alone, fed in pairs]
-    print(
-        "  {1:.0%} of the copy time is hidden ({0:.0%} to {2:.0%})".format(
-            *statistics.quantiles(hidden)
-        )
-    )
-
-
 def main(section):
     """`python -m benchmarks.hardware` runs each section in a process of its own."""
     if rehearsal := support.rehearsed_gpus():
@@ -167,16 +60,8 @@ def main(section):
         task_steps()
     elif section == "transfers":
         transfers(cupy)
-    elif section == "throughput":
-        for workers in (2, 8, 14):
-            throughput(cupy, None, Images(), workers)
-        # If this is faster than the last, many workers are slow for their pinned memory's size.
-        throughput(cupy, None, Images(), 14, prefetch=1)
-    elif section == "overlap":
-        print("Not run: it needs a kernel.") if rehearsal else overlap(cupy, Images())
     elif not rehearsal and (torch := optional("torch")) and torch.cuda.is_available():
         scopes(cupy, torch)
-        throughput(cupy, torch, Images(), 8)
     else:
         print("Not run: it needs PyTorch with CUDA.")
 

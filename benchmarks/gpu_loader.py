@@ -13,6 +13,7 @@ import devicestack as ds
 import support
 from support.gpus import spin
 
+from .gpu import synchronized
 from .harness import call, optional, race, report, size
 
 BATCH, BATCHES = size(64, 2), size(60, 3)
@@ -30,10 +31,6 @@ class Images:
 
     def __getitem__(self, index):
         return self.stock[index % BATCH]
-
-
-def synchronized(function):
-    return call(lambda: (function(), ds.gpu(0).synchronize()))
 
 
 def bare_copies(cupy, nbytes):

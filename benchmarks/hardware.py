@@ -1,6 +1,6 @@
 """`python -m benchmarks.hardware`: everything that needs a real GPU, and one report of it.
 
-It runs from a checkout that is not installed, and ends within eight minutes. It needs CuPy,
+It runs from a checkout that is not installed, and ends within ten minutes. It needs CuPy,
 pytest, pytest-timeout and hypothesis. Each step is a process of its own, so a crash loses no other.
 """
 
@@ -19,7 +19,7 @@ from support.waits import WAITS
 
 from . import ROOT
 
-SECONDS = 460
+SECONDS = 570
 PYTEST = ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", "--timeout=60"]
 CRASHED = "tests/loops/test_random_programs.py"
 MACHINE = """
@@ -41,13 +41,15 @@ def steps():
     # These once crashed the process on an H100, and nobody knows why.
     yield "Random programs", ["-X", "faulthandler", *PYTEST, "--tb=short", CRASHED], {}, 60, 0
     yield "Tests", [*PYTEST, "--tb=short", "-rfEs", "--ignore", CRASHED], {}, 240, 0
+    yield "Benchmark: serving", ["-m", "benchmarks.gpu_serving"], {}, 60, 0
+    yield "Benchmark: arrays", ["-m", "benchmarks.gpu_arrays"], {}, 60, 0
+    for name in ("imagenet", "throughput", "overlap"):
+        yield f"Benchmark: loader, {name}", ["-m", "benchmarks.gpu_loader", name], {}, 60, 0
+    for name in ("scopes", "transfers", "pytorch"):
+        yield f"Benchmark: {name}", ["-m", "benchmarks.gpu", name], {}, 60, 0
     for name, (*_, tests) in WAITS.items():
         arguments = [*PYTEST, "-x", "--tb=no", "-rf", f"tests/{tests}"]
         yield f"Without {name}, a test must fail", arguments, {"TESTS_REMOVE": name}, 30, 1
-    for name in ("scopes", "transfers", "throughput", "overlap", "pytorch"):
-        yield f"Benchmark: {name}", ["-m", "benchmarks.gpu", name], {}, 60, 0
-    for name in ("serving", "arrays", "loader"):
-        yield f"Benchmark: {name}", ["-m", f"benchmarks.gpu_{name}"], {}, 60, 0
 
 
 def run(arguments, variables, seconds):

@@ -21,7 +21,7 @@ def code_of(page):
 @pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=lambda p: p.name)
 def test_code_on_the_page_runs(page, tmp_path):
     code = code_of(page)
-    for heavy in ("distributed", "fastapi", "scipy"):
+    for heavy in ("distributed", "fastapi", "lightning", "scipy"):
         if heavy in code:
             installed(heavy)
     libraries = [name for name in ("torch", "jax") if f"import {name}" in code]

@@ -87,7 +87,9 @@ def test_generators_jobs_and_workers(steered):
         with ds.device("cpu"):
             assert pool.submit(steered.landed).result() == -1
         assert ds.map_devices(steered.landed, [3, "cpu"]) == [3, -1]
-        loader = ds.DeviceLoader(range(4), transform=lambda _: steered.landed(), workers=2)
+        loader = ds.DeviceLoader(
+            range(4), transform=lambda _: steered.landed(), workers=2, thread_safe=True
+        )
     assert list(loader) == [1] * 4
 
 
