@@ -8,7 +8,7 @@ import os
 from unittest import mock
 
 import devicestack as ds
-from devicestack._arrays.kinds import of_library
+from devicestack._arrays.find_kind import of_library
 
 from .harness import optional, race, report, statement
 

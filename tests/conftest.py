@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 
 import devicestack as ds
 import support
+from devicestack import _pytest_plugin
 from devicestack._core import stack
-from devicestack._edges import pytest_plugin
 from support import waits
 
 settings.register_profile(
@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(pluginmanager):
     if not pluginmanager.has_plugin("devicestack"):  # running from a checkout, not installed
-        pluginmanager.register(pytest_plugin, "devicestack")
+        pluginmanager.register(_pytest_plugin, "devicestack")
     pluginmanager.import_plugin("pytester")
 
 

@@ -29,7 +29,7 @@ def test_code_on_the_page_runs(page, tmp_path):
         installed(name)
     if "def test_" in code:
         (tmp_path / "test_page.py").write_text(code)
-        arguments = ["-p", "devicestack._edges.pytest_plugin", "--virtual-gpus=4", str(tmp_path)]
+        arguments = ["-p", "devicestack._pytest_plugin", "--virtual-gpus=4", str(tmp_path)]
         script = f"import pytest; print(pytest.main({arguments}).name)"
         assert python(script, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1).endswith("OK")
     elif "import cupy" in code:

@@ -1,7 +1,6 @@
 """Device scopes for CuPy that hold in every thread and across every `await`."""
 
-import sys
-
+from . import _old_pickles
 from ._core import thread as _thread
 from ._core.choice import as_device
 from ._core.device import Device, DummyDevice, cpu, gpu
@@ -23,11 +22,11 @@ from ._errors import (
 )
 from ._names.spec import DeviceSpec
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The upper layers load at first use, which keeps `import devicestack` fast.
 _LAZY = {
-    "._typing": ("DeviceLike",),
+    "._argument_types": ("DeviceLike",),
     "._hardware.gpus": (
         "DeviceInfo",
         "check_cuda_available",
@@ -40,21 +39,22 @@ _LAZY = {
         "try_gpu",
     ),
     "._hardware.claims": ("claim_gpu",),
-    "._hardware.lists": ("resolve_devices",),
+    "._hardware.device_lists": ("resolve_devices",),
     "._hardware.memory": ("MemoryInfo", "emptiest_gpu", "memory_info"),
     "._threads.bound": ("bind",),
     "._threads.patch": ("patch_threads",),
-    "._threads.pool": ("Thread", "ThreadPoolExecutor"),
+    "._threads.subclasses": ("Thread", "ThreadPoolExecutor"),
     "._arrays.namespace": ("xp",),
     "._arrays.dispatch": ("check_same_device", "get_array_module", "numpy_fallback"),
     "._arrays.cache": ("cache_per_device",),
-    "._arrays.fetch": ("to_cpu_async",),
+    "._arrays.to_cpu_async": ("to_cpu_async",),
     "._arrays.seeding": ("seed_all",),
     "._arrays.usage": ("MemoryStats", "empty_cache", "memory_stats", "placement"),
     "._arrays.transfer": ("to_cpu", "to_device", "to_gpu"),
-    "._parallel": ("gather", "map_devices", "replicate", "split_and_load"),
-    "._parallel.pool": ("DevicePool",),
-    "._libraries.steer": ("steer",),
+    "._multi_gpu.map_devices": ("map_devices",),
+    "._multi_gpu.split_gather": ("gather", "replicate", "split_and_load"),
+    "._leases.pool": ("DevicePool",),
+    "._steer": ("steer",),
     "._loader.loader": ("DeviceLoader",),
     "._loader.per_worker": ("per_worker",),
     "._loader.sample": ("sample_rng",),
@@ -79,20 +79,21 @@ def _publish(value: object) -> object:
 
 for _value in list(globals().values()):
     _publish(_value)
-# The pickles of release 0.1.0 look for the hardware functions under this name.
-sys.modules[f"{__name__}._core.hardware"] = sys.modules[__name__]
+_old_pickles.provide_names()
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import testing as testing
+    from ._argument_types import DeviceLike
     from ._arrays.cache import cache_per_device
     from ._arrays.dispatch import check_same_device, get_array_module, numpy_fallback
-    from ._arrays.fetch import to_cpu_async
     from ._arrays.namespace import xp
     from ._arrays.seeding import seed_all
+    from ._arrays.to_cpu_async import to_cpu_async
     from ._arrays.transfer import to_cpu, to_device, to_gpu
     from ._arrays.usage import MemoryStats, empty_cache, memory_stats, placement
     from ._hardware.claims import claim_gpu
+    from ._hardware.device_lists import resolve_devices
     from ._hardware.gpus import (
         DeviceInfo,
         check_cuda_available,
@@ -104,18 +105,17 @@ if TYPE_CHECKING:
         try_all_gpus,
         try_gpu,
     )
-    from ._hardware.lists import resolve_devices
     from ._hardware.memory import MemoryInfo, emptiest_gpu, memory_info
-    from ._libraries.steer import steer
+    from ._leases.pool import DevicePool
     from ._loader.loader import DeviceLoader
     from ._loader.per_worker import per_worker
     from ._loader.sample import sample_rng
-    from ._parallel import gather, map_devices, replicate, split_and_load
-    from ._parallel.pool import DevicePool
+    from ._multi_gpu.map_devices import map_devices
+    from ._multi_gpu.split_gather import gather, replicate, split_and_load
+    from ._steer import steer
     from ._threads.bound import bind
     from ._threads.patch import patch_threads
-    from ._threads.pool import Thread, ThreadPoolExecutor
-    from ._typing import DeviceLike
+    from ._threads.subclasses import Thread, ThreadPoolExecutor
 else:
 
     def __getattr__(name):
@@ -133,7 +133,7 @@ else:
         return sorted({*__all__, "__version__", "testing"})
 
 
-del TYPE_CHECKING, sys
+del TYPE_CHECKING
 
 __all__ = [
     "Device",

@@ -18,8 +18,8 @@ except ModuleNotFoundError as _error:
     raise
 
 from ._backends import count_or_explain
-from ._core.carry import Job
 from ._core.device import Device, from_id
+from ._core.handoff import Job
 from ._core.resolve import set_default_device
 from ._errors import DeviceUnavailableError
 from ._hardware.gpus import check_cuda_available

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import devicestack as ds
-from devicestack._arrays import downloads
+from devicestack._arrays import copy_threads
 from devicestack._backends.cuda import capture
 from support import WAIT, eventually, installed, need, python, values
 
@@ -54,7 +54,7 @@ def test_strided_view_and_sparse_matrix(computing_gpus):
 
 
 def test_arrays_that_span_and_share_buffers(cupy_gpus):
-    sizes = [5, 2 * downloads.BUFFER_BYTES + 3, 7, downloads.BUFFER_BYTES - 15, 1, 100]
+    sizes = [5, 2 * copy_threads.BUFFER_BYTES + 3, 7, copy_threads.BUFFER_BYTES - 15, 1, 100]
     arrays = [noise(size, size) for size in sizes]
     moved = [ds.to_gpu(array, cupy_gpus[at // 5]) for at, array in enumerate(arrays)]
     found = asyncio.run(ds.to_cpu_async(moved))
@@ -127,7 +127,7 @@ def test_busy_stream_does_not_delay_anothers_fetch(simulated):
 
     with ds.device(1), simulated.module.cuda.Stream(non_blocking=True):
         slow, release = ds.to_gpu(GRID), simulated.hold()
-        fetches = [ds.to_cpu_async(slow) for _ in range(2 * downloads.MAX_THREADS)]
+        fetches = [ds.to_cpu_async(slow) for _ in range(2 * copy_threads.MAX_THREADS)]
 
     async def both():
         waiting = asyncio.gather(*fetches)
@@ -195,7 +195,7 @@ def test_threads_excuse_themselves_from_captures(simulated, monkeypatch, wrap):
 @pytest.mark.parametrize("non_blocking", [False, True])
 def test_fetch_never_spoils_a_capture(real, request, leaf, mode, non_blocking):
     real.need_kernels()
-    cupy, host = real.module, noise(3 * downloads.BUFFER_BYTES)
+    cupy, host = real.module, noise(3 * copy_threads.BUFFER_BYTES)
     if leaf == "tensor":
         tree = request.getfixturevalue("torch_cuda").tensor(host, device="cuda:0")
     else:
@@ -250,22 +250,22 @@ def test_cancelled_copy_keeps_its_buffer_and_its_source(simulated, paused, libra
             await anyio.to_thread.run_sync(paused.wait)
             group.cancel_scope.cancel()
         gc.collect()
-        assert (downloads._copiers._threads, pool.used_bytes()) == (1, used + 4096)
-        idle = [channel._buffer.ptr for channel in downloads._copiers._idle_channels]
+        assert (copy_threads._copiers._threads, pool.used_bytes()) == (1, used + 4096)
+        idle = [channel._buffer.ptr for channel in copy_threads._copiers._idle_channels]
         found = await ds.to_cpu_async(second)
         paused.wait()
         return found, idle
 
     found, idle = anyio.run(main, backend=library)
-    eventually(lambda: not downloads._copiers._threads)
-    assert downloads._copiers._idle_channels[-1]._buffer.ptr not in idle
+    eventually(lambda: not copy_threads._copiers._threads)
+    assert copy_threads._copiers._idle_channels[-1]._buffer.ptr not in idle
     assert_array_equal(found, noise(4096, 2))
     gc.collect()
     assert pool.used_bytes() == used
 
 
 def test_cancelling_at_any_moment_spoils_no_other_fetch(cupy_gpus):
-    hosts = [noise(downloads.BUFFER_BYTES + 9, seed) for seed in range(2)]
+    hosts = [noise(copy_threads.BUFFER_BYTES + 9, seed) for seed in range(2)]
     doomed, wanted = ds.to_gpu(hosts, cupy_gpus[1])
 
     async def main():
@@ -286,7 +286,7 @@ def test_pinned_memory_and_threads_are_bounded_whatever_is_kept(simulated):
     async def main():
         fetches = asyncio.gather(*(ds.to_cpu_async(array) for _ in range(40)))
         while not fetches.done():
-            threads.add(downloads._copiers._threads)
+            threads.add(copy_threads._copiers._threads)
             await asyncio.sleep(0)
         return fetches.result()
 

@@ -9,7 +9,7 @@ import pytest
 
 import devicestack as ds
 from devicestack import xp
-from devicestack._backends.virtual import likeness
+from devicestack._backends.virtual import cupy_differences
 from support import Gpus, need
 
 
@@ -50,7 +50,7 @@ def test_arrays_and_generators_have_the_same_of_numpys_names(cupy):
         for kind, model, value in zip(kinds, models, values, strict=True):
             ours = {name for name in public(model) if has(value, name)}
             assert ours ^ (public(kind) & public(model)) <= {"base", "data"}
-    assert likeness.ASSERTIONS <= public(importlib.import_module("cupy.testing"))
+    assert cupy_differences.ASSERTIONS <= public(importlib.import_module("cupy.testing"))
 
 
 def refuses(function, args):

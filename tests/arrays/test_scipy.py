@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import devicestack as ds
 from devicestack import xp
-from devicestack._backends.virtual.scipy_likeness import HAS
+from devicestack._backends.virtual.scipy_names import HAS
 from support import in_thread, need, python
 
 IMAGE = numpy.random.default_rng(0).random((8, 8))

@@ -14,14 +14,14 @@ from support import ROOT, python
 
 SOURCE = ROOT / "src" / "devicestack"
 LAYERS = [
-    ["_errors", "_checks", "_names", "_data", "_typing", "_hints", "_waiting"],
+    ["_errors", "_checks", "_names", "_trees", "_argument_types", "_process_changes", "_waiting"],
     ["_backends"],
-    *([f"_core.{name}"] for name in ("stack", "py311", "thread", "streams", "carry", "loops")),
+    *([f"_core.{name}"] for name in ("stack", "py311", "thread", "streams", "handoff", "loops")),
     ["_core"],
     ["_hardware"],
-    ["_arrays", "_threads", "_libraries"],
-    ["_loader", "_parallel"],
-    ["_edges", "testing", "dask", "__main__", "__init__"],
+    ["_arrays", "_threads", "_array_libraries", "_steer"],
+    ["_loader", "_leases", "_multi_gpu"],
+    ["_cli", "_pytest_plugin", "_old_pickles", "testing", "dask", "__main__", "__init__"],
 ]
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import devicestack as ds
-from devicestack._edges.cli import main
+from devicestack._cli.main import main
 from support import python
 
 RUN = """

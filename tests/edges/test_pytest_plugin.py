@@ -25,7 +25,7 @@ def run(pytester, monkeypatch):
 
     def run(source, *arguments):
         pytester.makepyfile(source)
-        plugin = "devicestack._edges.pytest_plugin"
+        plugin = "devicestack._pytest_plugin"
         return pytester.runpytest_subprocess("-p", plugin, "-rs", "--strict-markers", *arguments)
 
     return run

@@ -14,8 +14,8 @@ import pytest
 import devicestack as ds
 import support
 from devicestack._backends.cuda import identity, visibility
-from devicestack._edges.cli import main
-from devicestack._hardware import claims, ledger
+from devicestack._cli.main import main
+from devicestack._hardware import claim_files, claims
 from support import WAIT, environment, eventually, installed, python
 
 # `worker()` forks a process that claims a GPU, and gives its process id and that GPU's number.
@@ -50,7 +50,7 @@ WORKERS = """
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """No test sees another's claims, or those of the user's own programs."""
-    monkeypatch.setenv(ledger.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(claim_files.VARIABLE, str(tmp_path))
     claims._forget_after_fork()
     yield tmp_path
     claims._forget_after_fork()
@@ -272,7 +272,7 @@ def test_names_that_another_user_has_taken_are_passed_over(virtual, folder, monk
 
 
 def test_directory_that_cannot_be_used_is_named(virtual, folder, monkeypatch):
-    monkeypatch.setenv(ledger.VARIABLE, str(folder / "missing"))
+    monkeypatch.setenv(claim_files.VARIABLE, str(folder / "missing"))
     with pytest.raises(ds.DeviceUnavailableError, match=r"missing.*Set DEVICESTACK_CLAIMS_DIR"):
         ds.claim_gpu()
 

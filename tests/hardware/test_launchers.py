@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import pytest
 
 import devicestack as ds
-from devicestack._edges.cli import main
+from devicestack._cli.main import main
 from devicestack._hardware.launcher import LAUNCHERS
 from support import environment, need, need_simulator
 from support.gpus import skip_or_fail

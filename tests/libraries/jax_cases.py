@@ -6,7 +6,7 @@ import numpy
 import pytest
 
 import devicestack as ds
-from devicestack._arrays.kinds import of_library
+from devicestack._arrays.find_kind import of_library
 
 
 def test_registered_containers_are_trees(jax):

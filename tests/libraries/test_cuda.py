@@ -13,7 +13,7 @@ import numpy
 import pytest
 
 import devicestack as ds
-from devicestack._arrays.kinds import of_library
+from devicestack._arrays.find_kind import of_library
 from support import need, python
 
 
@@ -54,7 +54,7 @@ def cuda(simulated, monkeypatch):
         "set_stream": set_stream,
     }.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr("devicestack._libraries.torch._seen", {})
+    monkeypatch.setattr("devicestack._array_libraries.torch._seen", {})
     with ds.steer("torch") as steering:
         monkeypatch.setattr(torch.cuda, "steering", steering, raising=False)
         yield torch.cuda

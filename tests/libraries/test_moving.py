@@ -6,7 +6,7 @@ import numpy
 import pytest
 
 import devicestack as ds
-from devicestack._arrays.kinds import kind_of, of_library
+from devicestack._arrays.find_kind import kind_of, of_library
 
 TABLE = numpy.arange(12, dtype="f4").reshape(4, 3)
 EVERY_BFLOAT16 = numpy.arange(-(2**15), 2**15).astype("i2")

@@ -54,7 +54,7 @@ WAITS = {
         "streams/test_real_cupy.py::test_random_numbers_are_those_of_one_stream",
     ),
     "a lease's wait for its work": (
-        "devicestack._core.watch.Work.block",
+        "devicestack._core.queued_work.QueuedWork.block",
         None,
         "streams/test_pool.py::test_results_are_safe_on_any_stream_after_the_block",
     ),

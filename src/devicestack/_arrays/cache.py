@@ -14,13 +14,13 @@ from typing import Any, Protocol, TypeVar, cast
 from .. import _backends
 from .._backends.virtual.devices import VirtualBackend
 from .._checks import check_callable
-from .._core.carry import finish
 from .._core.choice import current
 from .._core.device import Device, from_id
+from .._core.handoff import finish
 from .._core.stack import variable
-from .._data import holders
 from .._errors import DeviceError, type_name
-from .kinds import FOREIGN, kind_of
+from .._trees import holders
+from .find_kind import FOREIGN, kind_of
 
 T_co = TypeVar("T_co", covariant=True)
 

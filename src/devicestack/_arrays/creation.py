@@ -10,9 +10,9 @@ from .._core.choice import current
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of
 from .._core.thread import on_gpu
-from .._data.location import order_of
+from .._trees.location import order_of
+from .find_kind import is_gpu_array, is_host_array
 from .kind import native
-from .kinds import is_gpu_array, is_host_array
 from .modules import run
 from .transfer import to_device
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from .. import _backends
 from .._checks import import_numpy
-from .._core.carry import finish
 from .._core.device import Device, DummyDevice
+from .._core.handoff import finish
 from .._core.thread import on_gpu
-from .._data.location import order_of
+from .._trees.location import order_of
 from .kind import Kind, native
 
 

@@ -12,11 +12,11 @@ from .._checks import check_callable, import_numpy
 from .._core.choice import current
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of, get_device_from_array
-from .._data import tree as trees
-from .._data.location import is_numpy_scalar
 from .._errors import DeviceMismatchError
+from .._trees import tree as trees
+from .._trees.location import is_numpy_scalar
 from .fallback import call_on_host
-from .kinds import kind_of
+from .find_kind import kind_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
-from .._data import holders
-from .._data import tree as trees
-from . import move
+from .._trees import holders
+from .._trees import tree as trees
+from . import move_leaf
+from .find_kind import FOREIGN, SPARSE, is_gpu_array, is_host_array, kind_of
 from .kind import Kind
-from .kinds import FOREIGN, SPARSE, is_gpu_array, is_host_array, kind_of
 from .transfer import to_device, with_own_copies
 
 T = TypeVar("T")
@@ -41,13 +41,13 @@ def call_on_host(
 
 
 def _may_move_in_place(leaf: Any) -> bool:
-    return isinstance(move.classify(leaf), move.SelfMover)
+    return isinstance(move_leaf.classify(leaf), move_leaf.SelfMover)
 
 
 def _arrays_and_copies(leaves: list[Any], moved: list[Any]) -> Iterator[tuple[Any, Any]]:
     """Each array that the function may write to, with the host copy that it is given instead."""
     for leaf, copy in zip(leaves, moved, strict=False):
-        if isinstance(move.classify(leaf), Kind):
+        if isinstance(move_leaf.classify(leaf), Kind):
             yield leaf, copy
         elif holders.moves_itself(leaf):
             inside = dict(holders.contents(copy))
@@ -66,7 +66,7 @@ def _bytes_of(array: Any) -> Any:
 
 def _overwrite(array: Any, values: Any, device: Device) -> None:
     if is_gpu_array(array) and array.flags.c_contiguous:
-        move.move(values, device, array)
+        move_leaf.move(values, device, array)
         return
     with on_gpu(device.id):
         if kind_of(array) is SPARSE:  # its number of entries may have changed, so it is refilled
@@ -74,4 +74,4 @@ def _overwrite(array: Any, values: Any, device: Device) -> None:
             vars(array).clear()
             vars(array).update(attributes)
         else:
-            array[...] = move.move(values, device)
+            array[...] = move_leaf.move(values, device)

@@ -11,7 +11,7 @@ from .. import _backends
 from .._checks import users_frame
 from .._core.device import Device
 from .._errors import DeviceUnavailableError
-from .kinds import FOREIGN, kind_of
+from .find_kind import FOREIGN, kind_of
 
 _logger = logging.getLogger("devicestack.transfers")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .kinds import FOREIGN, kind_of
+from .find_kind import FOREIGN, kind_of
 
 
 def split_points(size: int, parts: int) -> list[slice]:

@@ -11,16 +11,16 @@ from numbers import Number
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .. import _backends
+from .._argument_types import Array, DeviceLike
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice
 from .._core.thread import on_gpu
-from .._data import tree as trees
-from .._data.holders import PLAIN, is_holder, reachable
-from .._data.location import array_types, host_types, is_numpy_scalar
 from .._errors import InvalidDeviceError, quote, type_name
-from .._typing import Array, DeviceLike
+from .._trees import tree as trees
+from .._trees.holders import is_holder, reachable
+from .._trees.location import SCALARS, array_types, host_types, is_numpy_scalar
 from .kind import Mover
-from .move import SelfMover, classify, move_all, needs_copy
+from .move_leaf import SelfMover, classify, move_all, needs_copy
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -102,7 +102,7 @@ class Transfer:
         def path() -> str:
             return trees.path_of(self._shape, at, "tree")
 
-        settled = PLAIN if copy or target is not DummyDevice else PLAIN | host_types
+        settled = SCALARS if copy or target is not DummyDevice else SCALARS | host_types
         for at, leaf in enumerate(self._leaves):  # noqa: B007 (`path` reads it)
             if type(leaf) not in settled:
                 mover = classify(leaf)

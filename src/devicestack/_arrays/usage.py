@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .. import _backends
+from .._argument_types import DeviceLike
 from .._core.choice import as_device, chosen, existing
 from .._core.device import Device, DummyDevice, from_id
 from .._core.resolve import device_of
-from .._data import holders
-from .._data import tree as trees
 from .._errors import DeviceError
-from .._typing import DeviceLike
+from .._trees import holders
+from .._trees import tree as trees
+from .find_kind import GPU, kind_of, loaded_kinds
 from .kind import working_on
-from .kinds import GPU, kind_of, loaded_kinds
 from .transfer import release_sources
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, SupportsIndex, TypeAlias, TypeVar, overload
 import numpy
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from .._typing import DeviceLike
+from .._argument_types import DeviceLike
 
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _Scalar = TypeVar("_Scalar", bound=numpy.generic)

@@ -19,7 +19,7 @@ from sys import _getframe
 
 from . import loops
 from .entry import leave
-from .loops.step import NO_HOOK
+from .loops.hook import NO_HOOK
 from .pop import owns
 from .stack import EMPTY, Frame, variable
 from .thread import local

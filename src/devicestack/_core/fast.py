@@ -17,7 +17,7 @@ from .choice import cache
 from .device import Device
 from .entry import leave
 from .exits import close_anywhere, finish_below
-from .loops.step import Hook
+from .loops.hook import Hook
 from .scope import Scope
 from .stack import CLOSED, OPEN, Frame, process, variable
 from .thread import Undo, followers, local

@@ -27,7 +27,7 @@ def use(device: Device) -> None:
 
     if old.parent is None:
         new = new_root(device)
-        new.owner = local.thread  # `carry.Job` knows a pool's initializer by this
+        new.owner = local.thread  # `handoff.Job` knows a pool's initializer by this
     else:
         new = new_frame(old.parent, old.scope, device)
     if new.binds_gpu:

@@ -9,13 +9,13 @@ import weakref
 from typing import NamedTuple
 
 from .. import _backends
+from .._argument_types import DevicesLike
 from .._backends.cuda.identity import addresses
 from .._backends.protocol import Backend
 from .._core.device import Device, DummyDevice, from_id
 from .._errors import DeviceUnavailableError, quote
-from .._typing import DevicesLike
-from . import ledger
-from .lists import device_list
+from . import claim_files
+from .device_lists import device_list
 
 
 class _Claim(NamedTuple):
@@ -68,7 +68,7 @@ def claim_gpu(devices: DevicesLike | None = None) -> Device:
         claim = _held.get(backend.virtual)
         if claim is None or claim.backend() is not backend:
             if claim is not None:  # those virtual GPUs have ended
-                ledger.release(_held.pop(backend.virtual).identity)
+                claim_files.release(_held.pop(backend.virtual).identity)
             claim = _held[backend.virtual] = _claim_least_used(gpus)
     if claim.device.id not in gpus:
         raise ValueError(
@@ -84,7 +84,7 @@ def claimants() -> list[list[int]] | None:
         return None
     try:
         with _lock:
-            return [list(ledger.claims(identity).values()) for identity in _identities()]
+            return [list(claim_files.claims(identity).values()) for identity in _identities()]
     except OSError:
         return None
 
@@ -100,14 +100,14 @@ def _claim_least_used(gpus: list[int]) -> _Claim:
     try:
         # Processes that count alike try for the same slot. One gets it, and the others count again.
         while True:
-            taken = {gpu: ledger.claims(identities[gpu]) for gpu in gpus}
+            taken = {gpu: claim_files.claims(identities[gpu]) for gpu in gpus}
             gpu = min(gpus, key=lambda each: len(taken[each]))
             slot = next(slot for slot in itertools.count() if slot not in taken[gpu])
-            if ledger.take(identities[gpu], slot):
+            if claim_files.take(identities[gpu], slot):
                 return _Claim(weakref.ref(_backends.active), identities[gpu], from_id(gpu))
     except OSError as error:
         raise DeviceUnavailableError(
-            f"claim_gpu cannot record its claim ({error}). Set {ledger.VARIABLE} to a local"
+            f"claim_gpu cannot record its claim ({error}). Set {claim_files.VARIABLE} to a local"
             " directory that you can write to, the same one for all of your processes."
         ) from error
 
@@ -124,7 +124,7 @@ def _forget_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     _held.clear()
-    ledger.forget()
+    claim_files.forget()
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,10 +7,10 @@ import warnings
 from typing import NamedTuple, SupportsIndex
 
 from .. import _backends
+from .._argument_types import DeviceLike
 from .._core.choice import as_device
 from .._core.device import Device, DummyDevice, from_id, gpu
 from .._errors import DeviceUnavailableError
-from .._typing import DeviceLike
 from . import launcher
 
 

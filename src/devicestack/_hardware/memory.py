@@ -6,13 +6,13 @@ import math
 from typing import NamedTuple
 
 from .. import _backends
+from .._argument_types import DeviceLike, DevicesLike
 from .._checks import check_integer
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice, gpu
 from .._errors import DeviceUnavailableError, InvalidDeviceError
-from .._typing import DeviceLike, DevicesLike
+from .device_lists import device_list
 from .gpus import try_all_gpus
-from .lists import device_list
 
 
 class MemoryInfo(NamedTuple):

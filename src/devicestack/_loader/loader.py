@@ -11,9 +11,9 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
+from .._argument_types import DeviceLike, DevicesLike
 from .._checks import check_integer
 from .._core.thread import read_default
-from .._typing import DeviceLike, DevicesLike
 from . import options, trainers
 from .batch.failures import OnError
 from .delivery.passes import Pass, Start

@@ -7,13 +7,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from .._arrays.find_kind import of_library
 from .._arrays.kind import Kind
-from .._arrays.kinds import of_library
 from .._checks import as_integer, check_callable, check_integer, check_timeout
 from .._core.choice import as_device, existing
 from .._core.device import Device
 from .._errors import quote, type_name
-from .._hardware.lists import device_list
+from .._hardware.device_lists import device_list
 from .batch.failures import OnError
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .._core import loops
-from .._core.holding import Hold
+from .._process_changes import ProcessChange
 from . import greenlets
 from .importing import ImportWatcher
 from .wrappers import METHODS, Wrapper, carrying, methods_of
@@ -22,7 +22,7 @@ from .wrappers import METHODS, Wrapper, carrying, methods_of
 def follow_threads() -> bool:
     """Put the wrappers on for good, so that CUDA follows a scope or a default to any thread."""
     if loops.enabled():
-        Hold(_change, [_wrap_libraries])
+        ProcessChange(_change, [_wrap_libraries])
     return loops.enabled()
 
 
@@ -101,7 +101,7 @@ def _wrap(undos: contextlib.ExitStack, owner: Any, name: str, wrapper: Wrapper) 
     undos.callback(undo)
 
 
-def patch_threads() -> Hold:
+def patch_threads() -> ProcessChange:
     """Give scopes to the threads and jobs that Python gives none. It is the application's call.
 
     A `threading.Thread` then starts with the scopes of whoever calls `start`. A job gets its
@@ -129,4 +129,4 @@ def patch_threads() -> Hold:
     ...     pool.submit(device_stack).result()
     (<Device cpu>,)
     """
-    return Hold(_change, [_wrap_libraries, _carry_scopes])
+    return ProcessChange(_change, [_wrap_libraries, _carry_scopes])

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .._core.carry import Handoff, context_of, stack_in
+from .._core.handoff import Handoff, context_of, stack_in
 from .._core.stack import EMPTY, Frame, variable, wanted
 from .._core.thread import followers, local
 

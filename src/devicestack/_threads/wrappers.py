@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core import loops
-from .._core.carry import Job, context_of, runs_in_other_interpreters, stack_in
+from .._core.handoff import Job, context_of, runs_in_other_interpreters, stack_in
 from .._core.stack import Frame, chosen_in, process, variable, wanted
 from .._core.thread import followers, local
 from .starting import bare, start_carrying, start_matched, starting

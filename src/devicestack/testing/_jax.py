@@ -10,11 +10,11 @@ from unittest import mock
 
 import numpy
 
+from .._array_libraries.jax import jax
 from .._backends.virtual import array as virtual
-from .._data.location import HOST, locate
 from .._errors import DeviceUnavailableError
-from .._libraries.jax import jax
 from .._names.spelling import stand_ins
+from .._trees.location import HOST, locate
 
 # JAX fixes its devices when it starts, so there are enough for a later block that has more GPUs.
 _AT_LEAST = 8

@@ -16,11 +16,11 @@ from typing import Any
 from unittest import mock
 
 from .. import _backends
-from .._backends.local import ThreadLocal
+from .._array_libraries.torch import KIND, DeviceContext, put_modes, take_modes, torch
+from .._backends.thread_local import ThreadLocal
 from .._backends.virtual import array as virtual
 from .._backends.virtual.devices import virtual_libraries
-from .._libraries.steer import steer
-from .._libraries.torch import KIND, DeviceContext, put_modes, take_modes, torch
+from .._steer import steer
 
 _CPU = -1
 _TAG = "_virtual_gpu"

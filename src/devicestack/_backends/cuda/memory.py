@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy
 
-from ..._data.location import order_of
+from ..._trees.location import order_of
 from . import reuse
 from .capture import relaxed
 from .state import free_cached, pools_of

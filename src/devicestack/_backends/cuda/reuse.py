@@ -32,7 +32,7 @@ from . import events
 from .capture import relaxed
 
 if TYPE_CHECKING:
-    from .loans import Lender, Loan
+    from .stream_loans import Lender, Loan
 
 MAX_HELD = 256 << 20  # bytes on each GPU. Past that, streams wait so that blocks can be reused
 _thread_allocator = cupy.cuda.memory._get_thread_local_allocator

@@ -14,9 +14,9 @@ import numpy
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ... import _backends
-from ..._data.location import HOST, locate
 from ..._errors import DeviceMismatchError, DeviceUnavailableError
-from .likeness import LACKS
+from ..._trees.location import HOST, locate
+from .cupy_differences import LACKS
 
 if TYPE_CHECKING:
     from .devices import VirtualBackend, VirtualDevice

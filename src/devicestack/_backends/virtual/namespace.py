@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy
 
-from . import likeness
+from . import cupy_differences
 from .array import backend, call, contents, exported, ndarray, place
 
 _SUBMODULES = ("fft", "linalg", "random")
@@ -32,10 +32,10 @@ class _Callable:
             itemsize = 1 if name == "full" and dtype is None else numpy.dtype(dtype).itemsize
             size = math.prod(map(int, args[0] if numpy.ndim(args[0]) else args[:1]))
             backend().pool.check(backend().current(), size * itemsize)
-        elif name in likeness.CONVERTS:
+        elif name in cupy_differences.CONVERTS:
             args = tuple(place(x.copy()) if isinstance(x, numpy.ndarray) else x for x in args)
             return call(target, *args, **kwargs)
-        elif args and isinstance(args[0], numpy.ndarray) and name in likeness.INSPECTS:
+        elif args and isinstance(args[0], numpy.ndarray) and name in cupy_differences.INSPECTS:
             models = 1 if name.endswith("_like") else len(args)
             return call(
                 functools.partial(target, *contents(args[:models])), *args[models:], **kwargs
@@ -68,9 +68,13 @@ def _is_refused(target: Any, name: str, args: tuple[Any, ...]) -> bool:
     if isinstance(target, numpy.ufunc) or name == "full":
         return any(isinstance(each, (list, tuple, range)) for each in args[name == "full" :])
     if isinstance(args[0], (int, float, complex)):
-        return name in likeness.REFUSES_NUMBERS and not _has_array(args)
-    asks = name in likeness.INSPECTS and not name.endswith("_like")
-    free = asks or name in likeness.TAKES_SEQUENCE or name in ("array", "asarray", "asanyarray")
+        return name in cupy_differences.REFUSES_NUMBERS and not _has_array(args)
+    asks = name in cupy_differences.INSPECTS and not name.endswith("_like")
+    free = (
+        asks
+        or name in cupy_differences.TAKES_SEQUENCE
+        or name in ("array", "asarray", "asanyarray")
+    )
     return isinstance(args[0], (list, tuple, range)) and not free and not _has_array(args[0])
 
 
@@ -87,7 +91,7 @@ class _Generator:
         self._source = make(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in likeness.LACKS[type(self._source).__name__]:
+        if name.startswith("_") or name in cupy_differences.LACKS[type(self._source).__name__]:
             raise AttributeError(f"CuPy's random generators have no attribute {name!r}")
         value = getattr(self._source, name)
         return functools.partial(_draw, value) if callable(value) else value
@@ -164,7 +168,7 @@ class Namespace(ModuleType):
         ]
 
     def _lacks(self) -> frozenset[str]:
-        return likeness.LACKS[self._source.__name__]
+        return cupy_differences.LACKS[self._source.__name__]
 
     def _translate(self, name: str, value: Any) -> Any:
         if isinstance(value, ModuleType):
@@ -202,7 +206,9 @@ class _StandardNamespace(Namespace):
 
 
 testing = ModuleType("virtual_cupy.testing")
-vars(testing).update({name: functools.partial(_assertion, name) for name in likeness.ASSERTIONS})
+vars(testing).update(
+    {name: functools.partial(_assertion, name) for name in cupy_differences.ASSERTIONS}
+)
 module = Namespace(numpy)
 vars(module).update(ndarray=ndarray, asnumpy=asnumpy, get_array_module=get_array_module)
 vars(module).update(from_dlpack=from_dlpack, testing=testing, get_default_memory_pool=_MemoryPool)

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy
 
 from .namespace import refuse_plain_values
-from .scipy_likeness import HAS, TAKE_ARRAYS
+from .scipy_names import HAS, TAKE_ARRAYS
 from .scipy_objects import call, stand_in
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy
 
-from ..._data.location import is_sparse
+from ..._trees.location import is_sparse
 from . import array
 from .array import Resident, backend
-from .scipy_likeness import SPARSE_DTYPES, SPARSE_LACKS
+from .scipy_names import SPARSE_DTYPES, SPARSE_LACKS
 
 _DLPACK_CUDA = 2
 

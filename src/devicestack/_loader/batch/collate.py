@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ... import _backends
+from ..._arrays.find_kind import GPU, HOST, MASKED, SPARSE, kind_of
 from ..._arrays.kind import Kind, native
-from ..._arrays.kinds import GPU, HOST, MASKED, SPARSE, kind_of
-from ..._arrays.move import move
+from ..._arrays.move_leaf import move
 from ..._checks import import_numpy
 from ..._core.device import Device, DummyDevice
 from ..._core.thread import on_gpu
-from ..._data import tree as trees
 from ..._errors import DeviceMismatchError, type_name
+from ..._trees import tree as trees
 
 # Gives an empty array of a shape and dtype, in pinned or shared memory. None leaves that to NumPy.
 Allocate = Callable[[tuple[int, ...], Any], Any] | None
@@ -50,7 +50,7 @@ def collate(
 
     Host arrays become NumPy's, from `allocate`, but for those of the kind `keep`.
     """
-    if trees.kind_of(items[0]) is None:
+    if trees.form_of(items[0]) is None:
         return [_stack(Field(items, samples, None, 0), allocate, keep)], None
     shape = trees.flatten(items[0], trees.is_foreign)[1]
     columns = enumerate(_fields_of(items, samples, shape))
@@ -156,7 +156,7 @@ def _common_place(field: Field) -> Device | None:
     values = field.values
     places = [_stacking_place(value) for value in values]
     for row, place in enumerate(places):
-        is_tree = trees.kind_of(values[row]) is not None and not trees.is_foreign(values[row])
+        is_tree = trees.form_of(values[row]) is not None and not trees.is_foreign(values[row])
         if place != places[0] or is_tree:
             both = place is not None and places[0] is not None
             raise (DeviceMismatchError if both else ValueError)(

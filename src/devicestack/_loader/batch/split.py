@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._arrays import rows
-from ..._arrays.kinds import kind_of
-from ..._arrays.move import moves_itself
-from ..._data import tree as trees
-from ..._data.holders import PLAIN
+from ..._arrays.find_kind import kind_of
+from ..._arrays.move_leaf import moves_itself
+from ..._trees import tree as trees
+from ..._trees.location import SCALARS
 from .collate import Leaves
 
 
@@ -89,8 +89,8 @@ def leaves_of(batch: Any) -> Leaves:
 
 def is_plain(leaf: Any) -> bool:
     """Whether it is a number or text, or a list of them, which there is no need to look into."""
-    return type(leaf) in PLAIN or (
-        type(leaf) in (list, tuple) and PLAIN.issuperset(map(type, leaf))
+    return type(leaf) in SCALARS or (
+        type(leaf) in (list, tuple) and SCALARS.issuperset(map(type, leaf))
     )
 
 

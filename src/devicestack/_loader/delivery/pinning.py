@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import _backends
+from ..._arrays.find_kind import FOREIGN, GPU, HOST, MASKED, kind_of
 from ..._arrays.kind import Kind, native
-from ..._arrays.kinds import FOREIGN, GPU, HOST, MASKED, kind_of
-from ..._arrays.move import move, moves_itself, must_move
+from ..._arrays.move_leaf import move, moves_itself, must_move
 from ..._arrays.transfer import check_movable
 from ..._checks import import_numpy
-from ..._core.carry import finish
 from ..._core.device import Device, DummyDevice
+from ..._core.handoff import finish
 from ..._core.thread import on_gpu
-from ..._data import tree as trees
-from ..._data.holders import is_holder
-from ..._data.location import host_types
+from ..._trees import tree as trees
+from ..._trees.holders import is_holder
+from ..._trees.location import host_types
 from ..batch import split
 from ..batch.collate import Leaves, has_numbers
 from ..plan import Plan

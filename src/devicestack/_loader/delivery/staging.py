@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from ... import _backends
 from ..._arrays import log
+from ..._arrays.find_kind import GPU, HOST, MASKED, kind_of, of_library
 from ..._arrays.kind import native
-from ..._arrays.kinds import GPU, HOST, MASKED, kind_of, of_library
 from ..._backends.protocol import Backend, Memory
 from ..._core.streams import order
 from ..._core.thread import on_gpu
-from ..._data import tree as trees
+from ..._trees import tree as trees
 from ..batch.collate import has_numbers
 from .pinning import DeviceShare
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..._arrays.kinds import HOST, kind_of
+from ..._arrays.find_kind import HOST, kind_of
 from ..._checks import import_numpy
 
 Form = Callable[[Any], Any]  # turns some rows of a column into their batch

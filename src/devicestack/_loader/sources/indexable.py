@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..._arrays.find_kind import GPU, HOST, MASKED, SPARSE, kind_of, of_library
 from ..._arrays.kind import native
-from ..._arrays.kinds import GPU, HOST, MASKED, SPARSE, kind_of, of_library
 from ..._checks import import_numpy
 from ..._core.device import DummyDevice
-from ..._data import tree as trees
 from ..._errors import quote, type_name
+from ..._trees import tree as trees
 from ..batch.collate import Allocate, Leaves, has_numbers
 from ..order.samplers import Sampled
 from ..per_worker import own

@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from ..._data.holders import PLAIN
 from ..._errors import type_name
+from ..._trees.location import SCALARS
 from .. import randomness, sample
 from ..batch.failures import add_note
 from ..latch import Latch
@@ -134,7 +134,7 @@ def _place_of(data: Any) -> list[Any]:
     """The counters, iterators and file positions that it holds. To start afresh, it changes one."""
     place: list[Any] = []
     for value in (data, *getattr(data, "__dict__", {}).values()):
-        if type(value) in PLAIN or isinstance(value, Iterator):
+        if type(value) in SCALARS or isinstance(value, Iterator):
             place.append(value)
         if type(value) in (list, deque):
             place.append(len(value))

@@ -7,19 +7,19 @@ import copy
 from collections import deque
 from typing import Any
 
+from ..._arrays.find_kind import GPU, is_host_array, kind_of
 from ..._arrays.kind import Kind
-from ..._arrays.kinds import GPU, is_host_array, kind_of
-from ..._arrays.move import move
+from ..._arrays.move_leaf import move
 from ..._checks import import_numpy
-from ..._core.carry import finish
-from ..._data import tree as trees
-from ..._data.holders import PLAIN
+from ..._core.handoff import finish
+from ..._trees import tree as trees
+from ..._trees.location import SCALARS
 from ..batch.split import is_plain_list
 
 
 def snapshot(item: Any, all_gpus: set[int]) -> Any:
     """A finished copy. `all_gpus` gains the GPUs that hold its arrays."""
-    if type(item) in PLAIN:
+    if type(item) in SCALARS:
         return item
     queued: list[tuple[Kind, Any]] = []
     kept = _copy_tree(item, queued)
@@ -48,7 +48,7 @@ def _copy_tree(item: Any, queued: list[tuple[Kind, Any]]) -> Any:
 
 
 def _copy_leaf(leaf: Any, queued: list[tuple[Kind, Any]], look_inside: bool = True) -> Any:
-    if type(leaf) in PLAIN:
+    if type(leaf) in SCALARS:
         return leaf
     if is_host_array(leaf):
         return leaf.copy(order="K")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import Any
 
-from ..._arrays.kinds import SPARSE, kind_of
+from ..._arrays.find_kind import SPARSE, kind_of
 from ..._arrays.rows import shape_of
 from ..._errors import quote, type_name
 from ..per_worker import own

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._arrays.kinds import HOST, kind_of
+from ..._arrays.find_kind import HOST, kind_of
 from ..._checks import import_numpy
-from ..._data import tree as trees
+from ..._trees import tree as trees
 from .columns import Column
 
 # The methods by which each library's classes are known.

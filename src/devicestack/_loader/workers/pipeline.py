@@ -9,9 +9,9 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from ... import _backends
-from ..._arrays.kinds import kind_of
-from ..._core.carry import Handoff, finish
+from ..._arrays.find_kind import kind_of
 from ..._core.device import DummyDevice
+from ..._core.handoff import Handoff, finish
 from .. import sample
 from ..batch.collate import Leaves
 from ..batch.failures import add_note

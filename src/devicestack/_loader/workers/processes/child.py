@@ -17,10 +17,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .... import _backends
-from ...._backends.withheld import WithheldGpus
+from ...._backends.cpu_only import WithheldGpus
 from ...._core.scope import device
 from ...._core.stack import EMPTY, process, variable
-from ...._data import tree as trees
+from ...._trees import tree as trees
 from ... import sample
 from ...batch import split
 from ...batch.failures import add_note

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import IO, Any, NamedTuple
 
-from ...._arrays.kinds import of_library
+from ...._arrays.find_kind import of_library
 from ...._checks import import_numpy
 from ...._errors import type_name
 from ...batch.collate import has_numbers

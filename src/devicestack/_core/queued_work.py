@@ -1,0 +1,184 @@
+"""Learn when queued GPU work has ended, with a bounded number of threads.
+
+A stream finishes its work in order, so one thread serves every wait on it: it sleeps until the
+oldest is over, then the next. If more streams are busy than there are such threads, one more
+thread polls the rest, so a slow stream never delays another's wait. A thread that has nothing left
+to wait for lingers a little, because a busy server soon has more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from .. import _backends
+from .._backends.cuda.capture import relaxed
+from .thread import local, on_gpu
+
+MAX_SLEEPERS = 32
+_POLL_SECONDS = 0.001
+_LINGER_SECONDS = 0.05
+
+
+class QueuedWork:
+    """What had been queued on one stream at some moment. `mark` is None if that was nothing."""
+
+    def __init__(self, gpu: int, line: object = None, mark: Any = None) -> None:
+        self.gpu = gpu
+        self.line = line  # the same for all work on one stream
+        self.mark = mark
+        self.ended = mark is None  # as far as anyone has seen
+        self.error: BaseException | None = None  # if CUDA failed while a thread waited for it
+
+    def block(self) -> None:
+        """Block this thread until the work has ended."""
+        if not self.ended:
+            with relaxed():
+                self.mark.synchronize()
+            self.ended = True
+
+    def poll(self) -> bool:
+        """Whether the work has ended. The thread must have a CUDA context."""
+        if not self.ended:
+            with relaxed():
+                self.ended = self.mark.done
+        return self.ended
+
+    async def wait(self) -> None:
+        from .._waiting import until
+
+        try:
+            await until(self.subscribe, None)
+        finally:
+            _watcher.remove(self)
+        if self.error is not None:
+            raise self.error
+
+    def subscribe(self, callback: Callable[[], None]) -> bool:
+        """Have another thread call `callback` when the work ends. If it has ended, return True."""
+        if self.ended:
+            return True
+        _watcher.add(self, callback)
+        return False
+
+
+def queued_work(gpu: int, stream: Any = None) -> QueuedWork:
+    """What is queued now on `stream`, by default the GPU's current one."""
+    if gpu < 0:
+        return QueuedWork(gpu)
+    with on_gpu(gpu):
+        owner = _backends.active.streams()
+        if owner is None:
+            return QueuedWork(gpu)
+        stream = stream or owner.current(gpu)
+        mark = owner.mark(gpu, stream, sleeping=True)
+        thread = threading.get_ident() if owner.is_per_thread(stream) else None
+        work = QueuedWork(gpu, (gpu, stream.ptr, thread), mark)
+        work.poll()
+        return work
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._lines: dict[object, OrderedDict[QueuedWork, Callable[[], None]]] = {}
+        self._unserved: dict[object, None] = {}  # the lines that have no sleeper, oldest first
+        self._sleepers = 0
+        self._lingering: list[SimpleQueue[object]] = []  # each waits to be sent a line
+        self._polling = False
+
+    def add(self, work: QueuedWork, callback: Callable[[], None]) -> None:
+        with self._lock:
+            if work.line not in self._lines:
+                if self._lingering:
+                    self._lingering.pop().put(work.line)
+                elif self._sleepers < MAX_SLEEPERS:
+                    _start(self._sleep, work.line)
+                    self._sleepers += 1
+                else:
+                    if not self._polling:
+                        _start(self._poll)
+                        self._polling = True
+                    self._unserved[work.line] = None
+                self._lines[work.line] = OrderedDict()
+            self._lines[work.line][work] = callback
+
+    def remove(self, work: QueuedWork) -> Callable[[], None] | None:
+        with self._lock:
+            line = self._lines.get(work.line)
+            return line.pop(work, None) if line else None
+
+    def _sleep(self, line: object) -> None:
+        inbox: SimpleQueue[object] = SimpleQueue()
+        while line is not None:
+            with self._lock:
+                work = next(iter(self._lines.get(line, ())), None)
+                if work is None:
+                    self._lines.pop(line, None)
+                    if self._unserved:
+                        line = next(iter(self._unserved))
+                        del self._unserved[line]
+                        continue
+                    self._lingering.append(inbox)
+            if work is None:
+                line = self._linger(inbox)
+            else:
+                self._report(work, block=True)
+
+    def _linger(self, inbox: SimpleQueue[object]) -> object:
+        """The next line to serve, or None if the thread is to end."""
+        with contextlib.suppress(Empty):
+            return inbox.get(timeout=_LINGER_SECONDS)
+        with self._lock:
+            if inbox not in self._lingering:  # a line was sent just as the time ran out
+                return inbox.get()
+            self._lingering.remove(inbox)
+            self._sleepers -= 1
+            return None
+
+    def _poll(self) -> None:
+        while True:
+            with self._lock:
+                for line in [line for line in self._unserved if not self._lines[line]]:
+                    del self._unserved[line], self._lines[line]
+                oldest = [next(iter(self._lines[line])) for line in self._unserved]
+                if not oldest:
+                    self._polling = False
+                    return
+            ended = [self._report(work, block=False) for work in oldest]
+            if not any(ended):
+                time.sleep(_POLL_SECONDS)
+
+    def _report(self, work: QueuedWork, block: bool) -> bool:
+        """Call the work's callback if it has ended, and say whether it has."""
+        try:
+            local.thread.move(work.gpu)  # asking with no CUDA context would create one on GPU 0
+            if block:
+                work.block()
+            elif not work.poll():
+                return False
+        except Exception as error:
+            work.error = error
+        work.ended = True
+        callback = self.remove(work)
+        if callback is not None:
+            callback()
+        return True
+
+
+def _start(serve: Callable[..., None], *args: object) -> None:
+    """Start a thread that has none of its starter's scopes."""
+    thread = threading.Thread(None, serve, "devicestack-wait", args, daemon=True)
+    contextvars.Context().run(thread.start)
+
+
+_watcher = _Watcher()
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=_watcher.__init__)  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""`DevicePool`, which shares devices between requests."""
