@@ -40,6 +40,18 @@ def test_code_on_the_page_runs(page, tmp_path):
         assert python(script + "\nprint('end')").endswith("end")
 
 
+def test_readmes_three_uses_give_what_they_say():
+    installed("torch"), installed("scipy")
+    calls = """
+arrays = asyncio.run(request(2))
+train([(torch.ones(3), 1)] * 100)
+print(ds.check_same_device(arrays, smooth(arrays[0])))
+"""
+    code = code_of(ROOT / "README.md") + calls
+    gpus = "devicestack.testing.virtual_gpus(4, libraries=['torch'])"
+    assert python(f"import devicestack\nwith {gpus}: exec({code!r})") == "cuda:2"
+
+
 def test_docstring_examples():
     runner, names = doctest.DocTestRunner(), {name: getattr(ds, name) for name in ds.__all__}
     names.update(numpy=numpy, virtual_gpus=ds.testing.virtual_gpus)
