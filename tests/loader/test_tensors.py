@@ -82,18 +82,11 @@ def test_bfloat16_stays_a_tensor_beside_cupys_arrays(pytorch):
     assert bits.tolist() == half.view(torch.int16).tolist()
 
 
-@pytest.fixture
-def torch(real):
-    real.need_kernels()
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("needs PyTorch's build for CUDA")
-    return module
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("processes", [False, "fork"])
-def test_tensors_are_pytorchs_own_and_keep_their_bits(real, torch, processes):
+def test_tensors_are_pytorchs_own_and_keep_their_bits(real, torch_cuda, processes):
+    torch = torch_cuda
+
     def sample(n):
         wide = torch.full((2, WIDTH), n + 0.5)
         return wide, wide.bfloat16(), wide > 1, n, torch.ones(0)
@@ -113,14 +106,16 @@ def test_tensors_are_pytorchs_own_and_keep_their_bits(real, torch, processes):
 
 
 @pytest.mark.gpu
-def test_cupy_arrays_become_tensors_in_row_order(torch):
+def test_cupy_arrays_become_tensors_in_row_order(torch_cuda):
+    torch = torch_cuda
     data = numpy.arange(12.0).reshape(3, 4)
     (batch,) = DeviceLoader([ds.to_gpu(data, 0).T], device=0, arrays="torch")
     assert batch.tolist() == data.T.tolist()
 
 
 @pytest.mark.gpu
-def test_tensor_waits_for_a_stalled_copy(real, torch):
+def test_tensor_waits_for_a_stalled_copy(real, torch_cuda):
+    torch = torch_cuda
     options = {"batch_size": 1, "device": 0, "arrays": "torch", "workers": 0}
     assert [int(each.max()) for each in DeviceLoader(-rows(1), **options)] == [-1]
     real.stall(_backends.active.memory()._stagings[0][0], 400_000_000)
@@ -128,7 +123,9 @@ def test_tensor_waits_for_a_stalled_copy(real, torch):
 
 
 @pytest.mark.gpu
-def test_record_stream_protects_a_batch(torch):
+def test_record_stream_protects_a_batch(torch_cuda):
+    torch = torch_cuda
+
     def read_late(batches):
         out = torch.zeros(12, device="cuda:0")
         for number, batch in enumerate(batches):
@@ -147,7 +144,8 @@ def test_record_stream_protects_a_batch(torch):
 
 
 @pytest.mark.gpu
-def test_to_device_of_a_placed_tensor_does_not_spoil_a_capture_after_a_pass_began(torch):
+def test_to_device_of_a_placed_tensor_does_not_spoil_a_capture_after_a_pass_began(torch_cuda):
+    torch = torch_cuda
     x, graph = torch.ones(8, device="cuda:0"), torch.cuda.CUDAGraph()
     x * 2
     running = iter(DeviceLoader(rows(8), batch_size=1, device=0, arrays="torch", workers=0))

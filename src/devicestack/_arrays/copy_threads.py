@@ -24,7 +24,7 @@ BUFFER_BYTES = 4 << 20
 
 
 class _Load(NamedTuple):
-    """As much as one buffer holds. `Channel.copy` describes the pieces."""
+    """As much data as one buffer holds. `Channel.copy` describes the pieces."""
 
     gpu: int
     pieces: list[tuple[Any, Any, int, int]]

@@ -33,7 +33,7 @@ _known: dict[type, Kind | None] = dict.fromkeys((type(None), bool, int, float, s
 
 
 def kind_of(value: object) -> Kind | None:
-    """None for a value that is no array, NumPy's scalars included. It imports no library."""
+    """An array's kind, or None for other values and NumPy's scalars. No library is imported."""
     cls = type(value)
     if cls in _known:
         return _known[cls]
@@ -56,7 +56,7 @@ def kind_of(value: object) -> Kind | None:
 
 
 def loaded_kinds() -> list[Kind]:
-    """Those of the other libraries that the program has imported."""
+    """The kinds of the other libraries that the program has imported."""
     return [
         of_library(name) for name in _array_libraries.NAMES if sys.modules.get(name) is not None
     ]
@@ -69,12 +69,12 @@ def of_library(name: str) -> Kind:
 
 
 def is_host_array(value: object) -> bool:
-    """Whether it is NumPy's, masked or not."""
+    """Whether `value` is NumPy's, masked or not."""
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def is_gpu_array(value: object) -> bool:
-    """Whether it is the active backend's own. This imports nothing."""
+    """Whether `value` is the active backend's own. This imports nothing."""
     backend = _backends.active
     if sys.modules.get("numpy" if backend.virtual else "cupy") is None:
         return False

@@ -12,7 +12,7 @@ from .._core.thread import on_gpu
 
 
 def find(device: Device, path: str) -> Any:
-    """It starts no CUDA. A name that the device's library lacks is an `AttributeError`."""
+    """Look `path` up without starting CUDA. A name that is missing is an `AttributeError`."""
     names = path.split(".") if path else []
     if names[:1] == ["scipy"]:
         found, names = _scipy(device), names[1:]

@@ -71,7 +71,7 @@ class _ByToDevice(SelfMover):
 
 
 class _ByTo(SelfMover):
-    """For a PyTorch module, and any other object that holds tensors and has `.to`."""
+    """Moves a PyTorch module, or any other object that holds tensors and has `.to`."""
 
     def is_on(self, leaf: Any, device: Device) -> bool:
         return all(device_of(tensor) == device for _, tensor in holders.tensors_of(leaf))

@@ -9,7 +9,7 @@ from .find_kind import FOREIGN, kind_of
 
 
 def split_points(size: int, parts: int) -> list[slice]:
-    """As `numpy.array_split` cuts: the first parts are the longer ones."""
+    """Cut `size` rows as `numpy.array_split` does: the first parts are the longer ones."""
     each, extra = divmod(size, parts)
     ends = [part * each + min(part, extra) for part in range(parts + 1)]
     return [slice(ends[part], ends[part + 1]) for part in range(parts)]

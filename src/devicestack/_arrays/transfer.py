@@ -200,7 +200,7 @@ def to_cpu(tree: Any, *, copy: bool = False) -> Any:
 
 
 def check_movable(value: object) -> None:
-    """For a value that is a whole tree by itself."""
+    """Refuse a value that is the whole tree by itself, and that nothing can move."""
     is_number = isinstance(value, Number) or is_numpy_scalar(value)
     if not (value is None or is_number or classify(value)):
         raise TypeError(

@@ -125,7 +125,7 @@ def empty_cache(device: DeviceLike = None) -> None:
 
 
 def _gpus(spec: DeviceLike) -> list[Device]:
-    """Those that `spec` names, once the arrays that only our finished copies held are freed."""
+    """Free the sources of finished copies, and return the GPUs that `spec` names."""
     device = chosen() if spec is None else as_device(spec)
     if device is None:
         gpus = [from_id(gpu) for gpu in range(_backends.active.count())]

@@ -7,7 +7,7 @@ from .cuda.devices import CudaBackend
 
 
 class WithheldGpus(CudaBackend):
-    """It counts no GPU, never starts CUDA, and gives one reason to whoever asks for a GPU."""
+    """This backend counts no GPU, never starts CUDA, and tells whoever asks for a GPU why."""
 
     def __init__(self, reason: str) -> None:
         super().__init__()

@@ -35,7 +35,7 @@ def claims(identity: str) -> dict[int, int]:
 
 
 def take(identity: str, slot: int) -> bool:
-    """False if another process holds that slot."""
+    """Claim a slot of one GPU. Return False if another process holds it."""
     file = _open(identity, create=True)
     assert file is not None
     if not _lock(file, slot, os.F_TLOCK):
@@ -62,7 +62,7 @@ def forget() -> None:
 
 
 def _lock(file: int, slot: int, command: int) -> bool:
-    """False if another process holds the slot. It never waits."""
+    """Apply a `lockf` command without waiting. Return False if another process holds the slot."""
     os.lseek(file, slot * _SLOT_BYTES, os.SEEK_SET)
     try:
         os.lockf(file, command, _SLOT_BYTES)

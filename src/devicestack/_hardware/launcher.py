@@ -9,7 +9,7 @@ from .._errors import InvalidDeviceError, quote
 
 
 class Launcher(NamedTuple):
-    """Its variables. One that it never sets is ""."""
+    """The names of one launcher's variables. A variable that it never sets is ""."""
 
     name: str
     local_rank: str
@@ -49,7 +49,7 @@ LAUNCHERS = (
 
 
 def _get(name: str) -> str | None:
-    """None if it is unset. So is PyTorch's -1, which scripts set to mean "not distributed"."""
+    """A variable's text, or None if it is unset or -1, which means "not distributed"."""
     text = os.environ.get(name)
     if text is None or (name in TORCHRUN[1:] and text.strip() == "-1"):
         return None
@@ -183,7 +183,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def _lightning_rank() -> int:
-    """It sets no global rank, but numbers its processes host by host."""
+    """Lightning sets no global rank, but numbers its processes host by host."""
     host = _number("NODE_RANK")
     if host and not _count(LIGHTNING.local_size):
         raise InvalidDeviceError(

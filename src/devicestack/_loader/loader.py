@@ -304,7 +304,7 @@ class DeviceLoader(Generic[Batch]):
 
     @trainers.computed
     def batch_sampler(self) -> Any:
-        """For trainers, which give it each epoch."""
+        """What a trainer looks for, to give the loader each epoch."""
         given = self._plan.sampler
         batches = given.sampler if given is not None and given.name == "batch_sampler" else None
         new = trainers.BatchSampler(self, batches, self._resume_at)
@@ -313,7 +313,7 @@ class DeviceLoader(Generic[Batch]):
 
     @trainers.computed
     def collate_fn(self) -> Any:
-        """For Accelerate's `skip_first_batches`. It is not the `collate` that was given."""
+        """What Accelerate's `skip_first_batches` calls. It is not the loader's `collate`."""
         partner = None if self._batch_sampler is None else self._batch_sampler()
         return trainers.refuse_to_collate if partner is None else partner.collate_fn()
 

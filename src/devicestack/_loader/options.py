@@ -113,7 +113,7 @@ def check_processes(processes: object) -> bool | str:
 
 
 def check_shard(shard: object) -> tuple[int, int] | None:
-    """None stands for "auto"."""
+    """The checked `(index, count)`, or None for "auto"."""
     if shard is None:
         return 0, 1
     if isinstance(shard, str) and shard.strip().lower() == "auto":

@@ -28,7 +28,7 @@ class _GlobalGenerator(NamedTuple):
 
 
 def _generators() -> dict[str, _GlobalGenerator]:
-    """Those of the libraries that the program has imported."""
+    """The global generators of the libraries that the program has imported."""
     return _generators_of(sys.modules.get("numpy"), sys.modules.get("torch"))
 
 

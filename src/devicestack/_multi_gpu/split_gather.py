@@ -307,12 +307,12 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _is_rows(node: Any) -> bool:
-    """Whether it is a list with one entry for each row, and not a container of arrays."""
+    """Whether `node` is a list with one entry for each row, and not a container of arrays."""
     return type(node) is list and not any(map(_is_array, trees.look_inside(node)[0]))
 
 
 def _hides_rows(node: Any) -> bool:
-    """Whether it holds arrays whose rows need not be its own: a module, or a sparse JAX array."""
+    """Whether `node` holds arrays whose rows may not be its own, as a module does."""
     if trees.form_of(node) is None:
         return is_holder(node) or moves_itself(node)
     # A PackedSequence interleaves its samples, and a TensorDict keeps a shape of its own.

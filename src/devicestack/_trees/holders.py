@@ -21,12 +21,12 @@ _STRAY_SEARCH = 2000
 
 
 def moves_itself(value: object) -> bool:
-    """Whether it has a `__to_device__(device)` method."""
+    """Whether `value` has a `__to_device__(device)` method."""
     return type(value) not in array_types and hasattr(type(value), "__to_device__")
 
 
 def is_holder(value: object) -> bool:
-    """Whether it is a PyTorch module, or holds tensors and has a `.to(device)` of its own."""
+    """Whether `value` is a PyTorch module, or holds tensors and has a `.to(device)` of its own."""
     if type(value) in array_types or not hasattr(type(value), "to"):
         return False
     if (torch := sys.modules.get("torch")) is None:
@@ -57,7 +57,7 @@ def arrays_in(holder: Any, attributes: bool = False) -> Iterator[tuple[str, Any]
 
 
 def tensors_of(holder: Any) -> Iterator[tuple[str, Any]]:
-    """Those of its arrays that a holder's `.to` is expected to move."""
+    """The arrays of a holder that its `.to` is expected to move."""
     return (pair for pair in arrays_in(holder) if isinstance(pair[1], sys.modules["torch"].Tensor))
 
 
@@ -75,7 +75,7 @@ def contents(leaf: Any) -> list[tuple[str, Any]]:
 
 
 def _wraps_arrays(value: object) -> bool:
-    """Whether it moves itself, and is no array that can say by itself where it is."""
+    """Whether `value` moves itself, and is no array that can say by itself where it is."""
     return moves_itself(value) and not hasattr(type(value), "__dlpack_device__")
 
 
@@ -92,7 +92,7 @@ def stray(leaf: object, target: int | None) -> str | None:
 
 
 def is_array(value: object) -> bool:
-    """Whether its class says that it is an array, of any library."""
+    """Whether the class of `value` says that it is an array, of any library."""
     if is_sparse(value):
         return True
     has_protocol = hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack_device__")

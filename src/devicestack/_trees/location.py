@@ -30,7 +30,7 @@ def is_numpy_scalar(value: object) -> bool:
 
 
 def is_sparse(value: object) -> bool:
-    """Whether it is a sparse matrix of SciPy's, CuPy's, or a library that follows them."""
+    """Whether `value` is a sparse matrix of SciPy's, CuPy's, or a library that follows them."""
     return hasattr(type(value), "tocsr")
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def is_node(value: object) -> bool:
-    """Whether it is a pydantic model, or of a class that is registered with JAX as a container."""
+    """Whether `value` is a pydantic model, or a container that is registered with JAX."""
     if _is_model(value):
         return True
     all_leaves = getattr(sys.modules.get("jax.tree_util"), "all_leaves", None)
@@ -50,18 +50,18 @@ def rebuild(node: Any, items: dict[str, Any]) -> Any:
 
 
 def is_group(value: object) -> bool:
-    """Whether it is a Zarr group: a mapping of arrays, as h5py's is, though it does not say so."""
+    """Whether `value` is a Zarr group, which is a mapping of arrays but does not say so."""
     return isinstance(value, getattr(sys.modules.get("zarr"), "Group", ()))
 
 
 def is_dataset(value: object) -> bool:
-    """Whether it is xarray's `Dataset`, `DataTree` or `.data_vars`: a mapping with labels."""
+    """Whether `value` is xarray's `Dataset`, `DataTree` or `.data_vars`: a mapping with labels."""
     is_part = type(value).__name__ == "DataVariables"
     return (is_part or hasattr(type(value), "data_vars")) and "xarray" in sys.modules
 
 
 def is_labels(value: object) -> bool:
-    """Whether it is the mapping of an xarray object's coordinates, which stay on the host."""
+    """Whether `value` is the mapping of an xarray object's coordinates, which stay on the host."""
     return hasattr(type(value), "xindexes") and not is_dataset(value)
 
 

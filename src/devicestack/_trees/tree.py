@@ -91,7 +91,7 @@ def note_leaf(array: object) -> None:
 
 
 def is_foreign(node: object) -> bool:
-    """Whether it is a pydantic model, or a container that only JAX knows how to open."""
+    """Whether `node` is a pydantic model, or a container that only JAX knows how to open."""
     return form_of(node) == _FOREIGN
 
 

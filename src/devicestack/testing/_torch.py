@@ -102,7 +102,7 @@ def _to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_tensor(function: Any, data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-    """These share memory with their argument, unless they are asked for another device."""
+    """`as_tensor` and its like share their argument's memory, unless the device differs."""
     data = _from_virtual(data) if isinstance(data, virtual.ndarray) else data
     kwargs.pop("pin_memory", None)
     tensor = function(data, *args, **kwargs)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def addresses(backend: CudaBackend) -> list[str]:
-    """Those of the usable GPUs, by CUDA's numbers. It creates no context.
+    """The PCI addresses of the usable GPUs, in CUDA's order. Asking creates no context.
 
     It starts CUDA, which spoils a later fork, only where NVML cannot tell those numbers.
     """

@@ -56,7 +56,7 @@ def _check(doing: str, status: int) -> None:
 
 @functools.cache
 def inventory() -> Inventory | None:
-    """None where NVML is missing or will not start."""
+    """The GPUs that NVML lists, or None if NVML is missing or will not start."""
     try:
         with _started() as library:
             return _read(library)

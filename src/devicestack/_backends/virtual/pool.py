@@ -10,7 +10,7 @@ from typing import Any
 
 
 class OutOfMemoryError(MemoryError):
-    """As CuPy's is, a `MemoryError`."""
+    """A virtual GPU is full. This is a `MemoryError`, as CuPy's is."""
 
 
 class Pool:

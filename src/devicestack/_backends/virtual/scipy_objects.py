@@ -73,7 +73,7 @@ class _Object(Resident, metaclass=_Class):
             call(setattr, self, name, value)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        """This says where it is, so that no search for arrays finds those of SciPy's object."""
+        """The wrapper says where it is, so that no search finds the arrays of SciPy's object."""
         return _DLPACK_CUDA, self._gpu
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -88,7 +88,7 @@ def _fields_of(items: Sequence[Any], samples: Sequence[Any], shape: trees.Shape)
 
 
 def has_numbers(dtype: Any) -> bool:
-    """False for text, dates and objects, which stay on the host."""
+    """Whether a dtype is numeric. Text, dates and objects are not, and stay on the host."""
     if dtype.names:
         return all(has_numbers(dtype[name].base) for name in dtype.names)
     return dtype.kind not in "OSUTMm"

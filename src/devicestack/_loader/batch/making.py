@@ -75,7 +75,7 @@ class BatchMaker:
         return shares
 
     def _in_bulk(self, read: Callable[..., Any], samples: Any, *args: Any) -> Any:
-        """None if it fails and bad samples are skipped, because then they must be told apart."""
+        """Read a whole batch. If that fails under `on_error`, return None, to retry each sample."""
         try:
             return read(samples, *args)
         except Exception as error:

@@ -88,7 +88,7 @@ def leaves_of(batch: Any) -> Leaves:
 
 
 def is_plain(leaf: Any) -> bool:
-    """Whether it is a number or text, or a list of them, which there is no need to look into."""
+    """Whether `leaf` is a number or text, or a list of them, and so holds no array."""
     return type(leaf) in SCALARS or (
         type(leaf) in (list, tuple) and SCALARS.issuperset(map(type, leaf))
     )

@@ -104,7 +104,7 @@ class EpochSetter:
 
 
 def setter_for(target: Any) -> EpochSetter | None:
-    """None unless it has a `set_epoch` that the epoch alone is enough for."""
+    """The setter for `target`, or None unless its `set_epoch` needs only the epoch."""
     try:
         inspect.signature(own(target).set_epoch).bind(0)
     except (AttributeError, TypeError):

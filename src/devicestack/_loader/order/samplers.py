@@ -52,7 +52,7 @@ class Sampler:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether it gives one rank's part, as `DistributedSampler` does."""
+        """Whether the sampler gives one rank's part, as `DistributedSampler` does."""
         return getattr(self.inner, "num_replicas", 1) not in (1, None)
 
     @property
@@ -63,7 +63,7 @@ class Sampler:
     def batches(
         self, start: int, expected: int | None, count_repeats: bool
     ) -> Iterator[tuple[Sampled, int]]:
-        """From batch `start`, each with a checksum of the indices up to its end."""
+        """Yield the batches from `start` on, each with a checksum of the indices up to its end."""
         if self._opened and isinstance(self.sampler, Iterator):
             raise RuntimeError(USED_UP.format(role=self.name, kind=type_name(self.sampler)))
         self._opened, checksum, number = True, 0, 0

@@ -25,7 +25,7 @@ class _Library:
         return [column]
 
     def views(self, chunks: list[Any]) -> list[Any] | None:
-        """Each as a NumPy array, which is the quickest to take from, if that needs no copy."""
+        """The chunks as NumPy arrays, which are quick to index, or None if that needs a copy."""
         return None
 
     def take(self, chunk: Any, rows: Any) -> Any:
@@ -35,7 +35,7 @@ class _Library:
         return import_numpy().concatenate(pieces)
 
     def pick(self, chunks: list[Any], places: Any) -> Any:
-        """One row for each `(chunk, row)`."""
+        """Take one row for each `(chunk, row)` in `places`."""
         return import_numpy().array([chunks[at][row] for at, row in places], chunks[0].dtype)
 
     def form(self, chunks: list[Any]) -> Form:
@@ -62,7 +62,7 @@ class _Nullable(_Library):
         return bool(self.nulls(chunk).any())
 
     def values(self, part: Any) -> Any:
-        """As a NumPy array. Nulls become NaN, NaT or None, and integers among them are rounded."""
+        """`part` as a NumPy array. Nulls become NaN, NaT or None, which rounds integers."""
         raise NotImplementedError
 
     def lengths(self, part: Any) -> Any:
@@ -70,7 +70,7 @@ class _Nullable(_Library):
         return None
 
     def elements(self, part: Any) -> Any:
-        """Those of all the rows' lists, as one column."""
+        """The elements of all the rows' lists, as one column."""
         raise NotImplementedError
 
     def fixed_shape(self, chunk: Any) -> tuple[int, ...] | None:
@@ -149,7 +149,7 @@ class _Nullable(_Library):
 
 
 class _Pandas(_Nullable):
-    """Its extension arrays, but for Arrow's."""
+    """Reads the extension arrays of pandas, except those that Arrow backs."""
 
     def take(self, chunk: Any, rows: Any) -> Any:
         return chunk.take(rows)

@@ -215,7 +215,7 @@ def open_rows(data: Any) -> Rows:
 
 
 def _open_numbers(data: Any) -> Rows | None:
-    """For an array or a tensor of numbers, and for PyTorch's datasets that hold only those."""
+    """Open an array or a tensor of numbers, or a PyTorch dataset that holds only those."""
     if kind_of(data) in (HOST, MASKED):
         numbers = data.dtype.kind in "biufcV" and not isinstance(data, import_numpy().matrix)
         return _NumPy(data) if numbers else None

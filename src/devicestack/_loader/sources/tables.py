@@ -28,7 +28,7 @@ def _is_one_of(cls: type, signs: Sequence[Sequence[str]]) -> bool:
 
 
 def column_names(data: Any) -> list[Any] | None:
-    """None for a single column."""
+    """The names of a table's columns, or None if `data` is a single column."""
     if _is_one_of(type(data), _COLUMNS):
         return None
     names = list(data.column_names if hasattr(type(data), "column_names") else data.columns)
@@ -50,7 +50,7 @@ class Table:
         return [column.take(rows) for column in self._columns]
 
     def samples(self, rows: Any) -> list[Any]:
-        """One for each row. A missing integer is None."""
+        """Make a sample of each row. A missing integer is None."""
         masked = import_numpy().ma.masked
         columns = [[None if x is masked else x for x in each] for each in self.columns(rows)]
         if self._names is None:

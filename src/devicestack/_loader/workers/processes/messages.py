@@ -28,7 +28,7 @@ def send(
 
 
 def receive(channel: socket.socket) -> Message | None:
-    """None once either side has ended the channel."""
+    """Wait for the next message. Return None once either side has ended the channel."""
     try:
         header, descriptors, _, _ = socket.recv_fds(channel, _HEADER.size, 1)
         if not header:
