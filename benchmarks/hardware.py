@@ -24,7 +24,7 @@ PYTEST = ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", "--timeou
 CRASHED = "tests/loops/test_random_programs.py"
 MACHINE = """
 import sys, support
-from devicestack._edges.cli import main
+from devicestack._cli.main import main
 if rehearsal := support.rehearsed_gpus():
     support.simulate(rehearsal)
 import devicestack as ds

@@ -126,3 +126,12 @@ def test_mixing_gpus_names_the_operation(virtual):
         here + there
     with pytest.raises(ds.DeviceMismatchError, match=r"^multiply.outer got"):
         numpy.multiply.outer(here, there)
+
+
+def test_random_generators_of_virtual_gpus_have_their_classes(virtual):
+    with ds.device(1):
+        generator = ds.xp.random.default_rng(0)
+        assert isinstance(generator, ds.xp.random.Generator)
+        assert not isinstance(ds.xp.random.RandomState(0), ds.xp.random.Generator)
+        assert ds.xp.random.default_rng(generator) is generator
+        assert generator.random(2).tolist() == numpy.random.default_rng(0).random(2).tolist()

@@ -107,7 +107,6 @@ def test_tensors_are_pytorchs_own_and_keep_their_bits(real, torch_cuda, processe
 
 @pytest.mark.gpu
 def test_cupy_arrays_become_tensors_in_row_order(torch_cuda):
-    torch = torch_cuda
     data = numpy.arange(12.0).reshape(3, 4)
     (batch,) = DeviceLoader([ds.to_gpu(data, 0).T], device=0, arrays="torch")
     assert batch.tolist() == data.T.tolist()
@@ -115,7 +114,6 @@ def test_cupy_arrays_become_tensors_in_row_order(torch_cuda):
 
 @pytest.mark.gpu
 def test_tensor_waits_for_a_stalled_copy(real, torch_cuda):
-    torch = torch_cuda
     options = {"batch_size": 1, "device": 0, "arrays": "torch", "workers": 0}
     assert [int(each.max()) for each in DeviceLoader(-rows(1), **options)] == [-1]
     real.stall(_backends.active.memory()._stagings[0][0], 400_000_000)

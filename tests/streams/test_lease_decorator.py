@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import inspect
 import threading
 
 import pytest
 
 import devicestack as ds
+from devicestack._leases import idle_generators
 from support import WAIT, in_thread, values
 
 
@@ -154,3 +156,65 @@ def test_result_is_safe_on_any_stream(cupy_gpus):
     array, expected = write()
     with ds.device(cupy_gpus[1]), cupy_gpus.module.cuda.Stream(non_blocking=True):
         assert values(array) == expected
+
+
+@pytest.fixture
+def no_automatic_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def abandon_in_a_cycle(generator):
+    cycle = [generator]
+    cycle.append(cycle)
+
+
+@pytest.mark.parametrize("returned", [False, True])
+@pytest.mark.parametrize("timeout", [0, WAIT])
+def test_generator_abandoned_in_a_cycle_gives_its_place_to_a_request(
+    pool, no_automatic_collection, monkeypatch, returned, timeout
+):
+    """FastAPI leaves a `def` generator so, when its client disconnects."""
+
+    def tokens():
+        yield from range(3)
+
+    # A request that does not wait must look at once. One that waits must look again later.
+    monkeypatch.setattr(idle_generators, "IDLE_SECONDS", 0.1 if timeout else -1)
+    running = pool.lease()((lambda: tokens()) if returned else tokens)()
+    assert next(running) == 0
+    abandon_in_a_cycle(running)
+    del running
+    assert sum(pool.busy.values()) == 1
+    with pool.lease(timeout) as device:
+        assert device == pool.devices[0]
+
+
+def test_async_generator_abandoned_in_a_cycle(pool, no_automatic_collection, monkeypatch, run):
+    @pool.lease()
+    async def tokens():
+        yield 0
+
+    async def main():
+        running = tokens()
+        await anext(running)
+        abandon_in_a_cycle(running)
+        del running
+        async with pool.lease(WAIT) as device:
+            return device
+
+    monkeypatch.setattr(idle_generators, "IDLE_SECONDS", 0.1)
+    assert run(main()) == pool.devices[0]
+
+
+def test_generator_that_is_being_read_causes_no_collection(
+    pool, no_automatic_collection, monkeypatch
+):
+    monkeypatch.setattr(idle_generators, "IDLE_SECONDS", WAIT)
+    collections = gc.get_stats()[-1]["collections"]
+    with contextlib.closing(pool.lease()(lambda: (yield))()) as running:
+        next(running)
+        with pytest.raises(TimeoutError), pool.lease(0):
+            pass
+    assert gc.get_stats()[-1]["collections"] == collections

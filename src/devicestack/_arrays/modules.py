@@ -27,6 +27,7 @@ def find(device: Device, path: str) -> Any:
         raise AttributeError(
             f"CuPy has no {path}, so xp.{path} cannot run on {_backends.label(device.id)}."
             " To run a function on host copies of its arguments, wrap it with numpy_fallback."
+            " Take a name that needs no array, such as errstate, from NumPy or SciPy itself."
         ) from None
     return found
 

@@ -18,7 +18,7 @@ from .._core.decorators import (
     wrap_deferred,
 )
 from .._core.device import Device
-from .._core.scope import Scope, device
+from .._core.scope import device
 from .._core.steps import Steps, first_step
 from .._waiting import next_turn, until
 from .places import Places
@@ -113,6 +113,16 @@ class Lease:
         finally:
             self._in_use.release()
 
+    @contextlib.contextmanager
+    def _unread(self) -> Iterator[None]:
+        """A generator that holds this lease yields in this block, and may be abandoned there."""
+        key = object()
+        self._places.idle_generators.suspended(key)
+        try:
+            yield
+        finally:
+            self._places.idle_generators.forget(key)
+
     def _another(self, outlives_loops: bool = False) -> Lease:
         lease = Lease(self._places, self._devices, self._stream, self._timeout)
         lease._outlives_loops = outlives_loops
@@ -157,11 +167,20 @@ def _leased_call(new_lease: NewLease, function: Function) -> Function:
 
 
 class _StepsInPlace(Steps):
-    def __init__(self, scope: Scope, share: JobShare) -> None:
+    def __init__(self, scope: LeaseScope, share: JobShare) -> None:
         super().__init__(scope)
         self._share = share
+        self._idle = scope.places.idle_generators
+
+    def run(self, method: Callable[[Any], Any], value: Any, awaits: bool) -> Any:
+        self._idle.forget(self._share.holder)
+        result = super().run(method, value, awaits)
+        if not awaits:
+            self._idle.suspended(self._share.holder)
+        return result
 
     def close(self) -> None:
+        self._idle.forget(self._share.holder)
         super().close()
         self._share.release()
 
@@ -176,21 +195,36 @@ def _leased_coroutine(new_lease: NewLease, function: Function) -> Function:
 
 def _leased_generator(new_lease: NewLease, function: Function) -> Function:
     def generator(*args: Any, **kwargs: Any) -> Any:
-        with new_lease(outlives_loops=True):
-            return (yield from function(*args, **kwargs))
+        lease = new_lease(outlives_loops=True)
+        with lease, contextlib.closing(function(*args, **kwargs)) as inner:
+            method, value = inner.send, None
+            while True:
+                try:
+                    result = [method(value)]  # in a list, so that this frame lets go as it yields
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    with lease._unread():
+                        method, value = inner.send, (yield result.pop())
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    method, value = inner.throw, error
 
     return awaitable_like(function, generator)
 
 
 def _leased_async_generator(new_lease: NewLease, function: Function) -> Function:
     async def generator(*args: Any, **kwargs: Any) -> Any:
-        async with new_lease(), contextlib.aclosing(function(*args, **kwargs)) as inner:
+        lease = new_lease()
+        async with lease, contextlib.aclosing(function(*args, **kwargs)) as inner:
             step = first_step(inner)
             with contextlib.suppress(StopAsyncIteration):
                 while True:
                     result = [await step]  # in a list, so that this frame lets go as it yields
                     try:
-                        step = inner.asend((yield result.pop()))
+                        with lease._unread():
+                            step = inner.asend((yield result.pop()))
                     except GeneratorExit:
                         raise
                     except BaseException as error:

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from .._core.device import Device
+from .idle_generators import IdleGenerators
 
 _numbers = itertools.count()
 
@@ -31,6 +32,7 @@ class Places:
         self.per_device = per_device
         self.taken: dict[Device, set[Ticket]] = {device: set() for device in devices}
         self.waiting: dict[Ticket, Callable[[], None]] = {}  # with the call that wakes each
+        self.idle_generators = IdleGenerators(self.waiting)
         # A ticket waits in the queue of each of its devices. The oldest is first.
         self._queues: dict[Device, OrderedDict[Ticket, None]] = {d: OrderedDict() for d in devices}
         # The garbage collector can end an abandoned lease in any thread, even inside `_serve`.
@@ -45,7 +47,9 @@ class Places:
             for device in ticket.devices:
                 self._queues[device][ticket] = None
             self._serve()
-            return ticket.device is not None
+        if ticket.device is None:
+            self.idle_generators.collect()
+        return ticket.device is not None
 
     def join(self, ticket: Ticket, holder: object) -> bool:
         """Become one more holder of the ticket's place. False if that has been given up."""

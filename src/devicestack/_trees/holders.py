@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _CODE = (type, type(sys), type(locate))  # classes, modules and functions
 _MappingProxy: Any = type(type.__dict__)
-# The search for strays only leads to a warning, so it gives up on a large object.
+# A search for arrays that no field declares gives up on an object larger than this.
 _STRAY_SEARCH = 2000
 
 
@@ -89,6 +89,19 @@ def stray(leaf: object, target: int | None) -> str | None:
             except DeviceError:  # it is on a device that has no backend
                 return path
     return None
+
+
+def belongs_to_tree(attribute: object, record: object) -> bool:
+    """Whether an attribute that is no field holds arrays, as a `cached_property`'s value may.
+
+    An attribute that leads back to its record, or to a copy of it, is a parent and lies outside.
+    """
+    if type(attribute) in SCALARS:
+        return False
+    if is_array(attribute):
+        return True
+    found = [value for _, value in reachable(attribute, limit=_STRAY_SEARCH)]
+    return any(map(is_array, found)) and not any(type(each) is type(record) for each in found)
 
 
 def is_array(value: object) -> bool:

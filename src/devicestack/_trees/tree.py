@@ -1,6 +1,7 @@
 """The tree walker: tuples, named tuples, lists, mappings and records, nested in any way.
 
-A record is a dataclass, an attrs class or a namespace. Other libraries' containers are in `nodes`.
+A record is a dataclass, an attrs class or a namespace. Its children are its fields, and any other
+attribute that holds arrays. Other libraries' containers are in `nodes`.
 """
 
 from __future__ import annotations
@@ -172,7 +173,9 @@ def _keys(node: Any, form: str) -> Sequence[Any]:
         fields = dataclasses.fields(node)
     elif (fields := getattr(type(node), "__attrs_attrs__", None)) is None:  # type: ignore[assignment]
         return list(vars(node))
-    return [field.name for field in fields if hasattr(node, field.name)]
+    names = [field.name for field in fields if hasattr(node, field.name)]
+    others = [pair for pair in getattr(node, "__dict__", {}).items() if pair[0] not in names]
+    return names + [name for name, value in others if holders.belongs_to_tree(value, node)]
 
 
 def flat_dict(keys: Sequence[Any]) -> Shape:

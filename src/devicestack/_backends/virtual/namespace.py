@@ -87,14 +87,30 @@ def _has_array(value: Any) -> bool:
 class _Generator:
     """A random generator whose draws, single ones too, land on the current GPU."""
 
-    def __init__(self, make: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._source = make(*args, **kwargs)
+    def __init__(self, source: Any) -> None:
+        self._source = source
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in cupy_differences.LACKS[type(self._source).__name__]:
             raise AttributeError(f"CuPy's random generators have no attribute {name!r}")
         value = getattr(self._source, name)
         return functools.partial(_draw, value) if callable(value) else value
+
+
+class Generator(_Generator):
+    def __init__(self, bit_generator: Any) -> None:
+        super().__init__(numpy.random.Generator(bit_generator))
+
+
+class RandomState(_Generator):
+    def __init__(self, seed: Any = None) -> None:
+        super().__init__(numpy.random.RandomState(seed))
+
+
+def default_rng(seed: Any = None) -> Generator:
+    if isinstance(seed, Generator):
+        return seed
+    return Generator(numpy.random.default_rng(seed).bit_generator)
 
 
 def _draw(method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -179,7 +195,7 @@ class Namespace(ModuleType):
             return _Callable(value)
         if self._source is numpy.random:
             if name in ("default_rng", "RandomState", "Generator"):
-                return functools.partial(_Generator, value)
+                return globals()[name]
             if hasattr(numpy.random.RandomState, name):
                 return functools.partial(_draw_on_current_gpu, name)
             if name in ("ranf", "sample"):
