@@ -1,6 +1,10 @@
 """The array layer's own cost, on the CPU.
 
 With BENCHMARK_RELEASE set to the `src` folder of a release, `to_device` races that release's too.
+
+Targets, as a limit and an aim: `xp.zeros(1)` 3 times NumPy's; a cached call 2 and 1 times CuPy's;
+`to_device` 1 and 0.7 times release 0.3.0's. With no scope the first two miss, because they must
+look for a worker's default and the process's.
 """
 
 import importlib.util

@@ -1,4 +1,7 @@
-"""On a real GPU: scopes, task steps and transfers."""
+"""On a real GPU: scopes, task steps and transfers.
+
+A transfer should reach 95% of plain CuPy's speed.
+"""
 
 import asyncio
 import contextlib

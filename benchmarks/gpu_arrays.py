@@ -1,4 +1,7 @@
-"""On a real GPU: `to_cpu_async` beside `array.get()`, and a cached call beside CuPy's."""
+"""On a real GPU: `to_cpu_async` beside `array.get()`, and a cached call beside CuPy's.
+
+`to_cpu_async` of 64 MB must take no longer than `array.get()`, and aims at half as long.
+"""
 
 import asyncio
 import statistics

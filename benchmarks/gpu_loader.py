@@ -1,4 +1,8 @@
-"""The loader on a real GPU: an ImageNet pipeline, bare throughput, and how much copying hides."""
+"""The loader on a real GPU: an ImageNet pipeline, bare throughput, and how much copying hides.
+
+The pipeline must reach 1.1 times `DataLoader`'s rate, and aims at 2. The aim is to hide 95% of a
+copy.
+"""
 
 import statistics
 import sys

@@ -1,4 +1,9 @@
-"""GPU scopes through real CuPy on a free runtime, which leaves only the Python to be timed."""
+"""GPU scopes through real CuPy on a free runtime, which leaves only the Python to be timed.
+
+Targets, in times the floor, as a limit and an aim: `with device(1)` 4.5 and 3; `with dev` 4 and 3;
+a decorated call 5.5 and 3.5; `bind` 6 and 3.5; a generator's step 7 and 3.5. With no GPU chosen, a
+pool's job must cost what it does without us.
+"""
 
 import asyncio
 import concurrent.futures

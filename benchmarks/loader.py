@@ -2,6 +2,9 @@
 
 In the first tables every contestant loads a batch at a time, in order, and ends with one NumPy
 array for each batch.
+
+Limits: NumPy work at the pool's rate; a shuffled array 20 times `DataLoader`'s; a data frame half
+an array's.
 """
 
 import collections

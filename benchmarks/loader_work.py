@@ -2,6 +2,10 @@
 
 Batches are of 32, every contestant gives tensors, and PyTorch has one thread.
 `python -m benchmarks loader` runs these after its own.
+
+Targets, in times `DataLoader`'s rate, as a limit and an aim: JPEGs 1.1 and 1.5; pure Python 0.95
+and 1.3; 600 KB samples 2 and 5; a `TensorDataset` 3 and 20; small tensors 0.7 and 1.2. A million
+rows must keep 0.8 of a tenth's rate.
 """
 
 import io

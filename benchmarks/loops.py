@@ -1,4 +1,7 @@
-"""The cost of a task step through real CuPy on a free runtime, against a loop that has no hooks."""
+"""The cost of a task step through real CuPy on a free runtime, against a loop that has no hooks.
+
+A step in a GPU scope should take at most 1.7 times as long under asyncio, and 2.1 under uvloop.
+"""
 
 import asyncio
 import contextlib

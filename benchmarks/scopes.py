@@ -1,4 +1,9 @@
-"""Scopes, resolution and import, against the floor and against PyTorch and JAX."""
+"""Scopes, resolution and import, against the floor and against PyTorch and JAX.
+
+Targets, in times the floor, as a limit and an aim: a CPU scope 1.65 and 1.4, and ahead of JAX's;
+`get_device()` 1.8 and 1.3; `get_device_from_array` 3.4 and 2.2; the import, in times NumPy's, 0.25
+and 0.1. A CPU scope misses, because it has the same frame and table of entries as a GPU's.
+"""
 
 import subprocess
 import sys

@@ -1,6 +1,9 @@
 """What `steer` costs a PyTorch operation, and a scope.
 
 The GPUs are virtual, and PyTorch's calls to CUDA are not timed: a CPU build has none.
+
+Targets, as a limit and an aim: an operation 1.05 and 1; a scope 2 and 1 times the two nested by
+hand. A steered scope misses, because it has no short cut.
 """
 
 import contextlib

@@ -1,6 +1,8 @@
 """What new streams, `wait()` and leases cost, through real CuPy on simulated GPUs.
 
 Each ratio compares two ways of making the same simulated calls. The times are not a GPU's.
+
+Waits and waiting leases must use fewer than 10 threads, and a GPU keeps 32 idle streams.
 """
 
 import asyncio

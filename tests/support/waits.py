@@ -49,7 +49,7 @@ WAITS = {
         _SAME + "array_that_passes_between_new_streams",
     ),
     "the keeping apart of CuPy's own state": (
-        _CUDA + "unshare.install",
+        _CUDA + "fft_and_random.install",
         None,
         "streams/test_real_cupy.py::test_random_numbers_are_those_of_one_stream",
     ),
