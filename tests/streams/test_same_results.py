@@ -154,6 +154,7 @@ def test_held_blocks_come_back_and_temporaries_are_never_held(cupy_gpus, scope, 
 
     async def main():
         with scope as device:
+            ds.empty_cache(device)  # of what earlier tests' copies and streams still hold
             before = used()
             assert len({cupy_gpus.late_write()[0].data.ptr for _ in range(5)}) == 1
             for give_back in (device.synchronize, lambda: ds.empty_cache(device)):
