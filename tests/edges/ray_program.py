@@ -118,7 +118,7 @@ def local_device():
     @ray.remote
     def ask():
         with pytest.raises(ds.InvalidDeviceError, match="Ray seems to have started"):
-            ds.DeviceLoader(range(4), shard="auto")
+            len(ds.DeviceLoader(range(4), shard="auto"))
         return ds.local_device().id
 
     assert ray.get([ask.options(num_gpus=n).remote() for n in (0, 1, 2)]) == [-1, 0, 0]
