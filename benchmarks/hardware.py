@@ -7,6 +7,7 @@ pytest, pytest-timeout and hypothesis. Each step is a process of its own, so a c
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -93,6 +94,8 @@ def main():
         if began < deadline:
             status, output = run(arguments, shared | variables, min(most, deadline - began))
         verdict = "ok" if status == expected else "FAILED"
+        if re.search(r"^\d+ skipped", output, re.M):  # pytest's last line, if no test could run
+            verdict = "not run"
         detail = "out of time" if status is None else f"exit {status}"
         verdicts.append(f"- {verdict}: {title} ({detail}, {time.monotonic() - began:.0f} s)")
         sections.append(f"\n## {title}\n\n```text\n{output}\n```\n")

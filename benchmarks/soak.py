@@ -246,10 +246,10 @@ def main():
     new_streams(cupy, machine)
     leases(cupy, machine)
     passes(cupy, machine, thread_safe=True)
-    passes(cupy, machine, processes=True)
+    passes(cupy, machine, processes="fork")
     for kind in (range, numpy.arange, *([data_frame] if optional("pandas") else [])):
         scaling(kind)
-    scaling(range, processes=True)
+    scaling(range, processes="fork")
     sys.exit(f"FAILED: {failures}" if failures else 0)
 
 

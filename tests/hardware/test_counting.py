@@ -164,6 +164,7 @@ FALLBACKS = """
     import warnings, devicestack as ds
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", DeprecationWarning)  # CuPy's import may give one
         assert (ds.num_gpus(), ds.is_available(), len(heard)) == (0, False, 0)
         found = {}, ds.try_gpu(), ds.as_device("auto"), *ds.try_all_gpus()
     assert set(found) == {{ds.cpu()}}

@@ -3,7 +3,6 @@
 import copy
 import functools
 import io
-import itertools
 import pickle
 import threading
 
@@ -147,18 +146,19 @@ def test_worker_that_is_slow_to_open_gets_no_epoch_from_after_its_pass_began(is_
         return Shifted()
 
     def leave_work_for_the_second(epoch):
-        assert next(calls) == 0 or building.wait(WAIT)
+        assert building.wait(WAIT)
         return epoch
 
-    calls, source = itertools.count(), ds.per_worker(build)
+    source = ds.per_worker(build)
     source.set_epoch(5)
     given = source if is_source else Dataset(lambda self, index: source[index])
-    batches = iter(DeviceLoader(given, transform=leave_work_for_the_second, thread_safe=True))
-    first = next(batches)
-    assert building.wait(WAIT)
-    source.set_epoch(6)
-    changed.set()
-    assert {first, *batches} == {5}
+    loader = DeviceLoader(given, transform=leave_work_for_the_second, thread_safe=True)
+    with ds.ThreadPoolExecutor(1) as consumer:
+        epochs = consumer.submit(set, loader)
+        assert building.wait(WAIT)
+        source.set_epoch(6)
+        changed.set()
+    assert epochs.result() == {5}
 
 
 def test_set_epoch_that_is_no_plain_method_reaches_the_workers():

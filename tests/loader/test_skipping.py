@@ -35,7 +35,7 @@ def lists(batches):
 
 
 @pytest.mark.parametrize(
-    "where", [{"workers": 0}, {}, {"thread_safe": True}, {"processes": True}], ids=str
+    "where", [{"workers": 0}, {}, {"thread_safe": True}, {"processes": "fork"}], ids=str
 )
 @pytest.mark.parametrize(
     "make",

@@ -258,7 +258,9 @@ def test_converted_batch_outlasts_the_default_streams_reads(cupy_gpus, cupy):
     def convert(array):
         return array, array.__dlpack__(stream=1)  # as `torch.from_dlpack` asks for it
 
-    with ds.device(cupy_gpus[1], stream="new"):
+    with ds.device(cupy_gpus[1]):
+        stream = cupy.cuda.Stream(non_blocking=True)  # which CUDA does not order with the default
+    with ds.device(cupy_gpus[1], stream=stream):
         for batch in settled(DeviceLoader(rows(12), batch_size=1, convert=convert)):
             with default:
                 cupy_gpus.stall()

@@ -12,10 +12,10 @@ LACKS = {
         char character clongdouble complex256 core ctypeslib datetime64 datetime_as_string
         datetime_data dtypes einsum_path emath errstate f2py flexible float128 frompyfunc fromregex
         geomspace get_include getbufsize geterr geterrcall histogram_bin_edges info insert is_busday
-        isnat little_endian longdouble ma matrix matvec memmap nanpercentile nanquantile ndenumerate
-        nditer nested_iters object_ polyder polydiv polyint rec recarray record sctypeDict
-        setbufsize seterr seterrcall show_runtime spacing str_ strings test timedelta64 typecodes
-        unstack vecdot vecmat void
+        isnat little_endian longdouble ma matrix matvec memmap minmax nanpercentile nanquantile
+        ndenumerate nditer nested_iters object_ polyder polydiv polyint rec recarray record
+        sctypeDict setbufsize seterr seterrcall show_runtime spacing str_ strings test timedelta64
+        top_k typecodes unstack vecdot vecmat void
     """),
     "numpy.linalg": names(
         "diagonal matrix_norm multi_dot outer svdvals test trace vecdot vector_norm"
@@ -58,9 +58,10 @@ REFUSES_NUMBERS = names("""
     cumulative_prod cumulative_sum dot ediff1d empty_like extract flatnonzero flip full_like
     histogram inner intersect1d isin matrix_rank max may_share_memory mean median meshgrid min
     nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod nanstd nansum
-    nanvar norm ones_like outer packbits pad permute_dims prod ptp ravel real_if_close repeat roll
-    setdiff1d setxor1d shares_memory size squeeze std sum tensorsolve transpose trim_zeros union1d
-    unique unique_all unique_counts unique_inverse unique_values var vdot where zeros_like
+    nanvar norm ones_like outer packbits pad permute_dims poly prod ptp ravel real_if_close repeat
+    roll roots setdiff1d setxor1d shares_memory size squeeze std sum tensorsolve transpose
+    trim_zeros union1d unique unique_all unique_counts unique_inverse unique_values var vdot where
+    zeros_like
 """)
 # The functions of `cupy.testing` that copy their arguments to the host and ask NumPy's.
 ASSERTIONS = names("""
