@@ -22,7 +22,7 @@ from .stack import (
     wanted,
     with_workers_default,
 )
-from .streams import NewStream, RawStream
+from .streams import NewStream, RawStream, ScopeStream
 from .thread import local, on_gpu, read_default
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Handoff:
                 with on_gpu(gpu) as memory:
                     self._marks[gpu] = memory.mark()
             elif stream is not scoped.get(gpu, owner.shared_default):
-                self._streams += (RawStream(owner, gpu, stream),)
+                self._streams += (_stream_for_job(owner, gpu, stream),)
 
     def run(self, work: Callable[[], Any], device: Device | None = None) -> Any:
         """Run on one of the library's own threads. In a scope for `device`, finish its work too."""
@@ -111,6 +111,18 @@ class Handoff:
             streams = owner.in_use()
             for gpu in {*gpus, *(gpu for gpu in streams if owner.is_per_thread(streams[gpu]))}:
                 finish(gpu)
+
+
+def _stream_for_job(owner: CudaStreams, gpu: int, current: Any) -> ScopeStream:
+    """The submitter's current stream, where that is not its innermost scope's.
+
+    A task that has outlived that scope may be on an outer scope's new stream. The job must borrow
+    that one as the scope's own jobs do, or the scope could end without waiting for the job.
+    """
+    entered = local.thread.scope_stream(gpu)
+    if isinstance(entered, NewStream) and entered.stream is current:
+        return entered
+    return RawStream(owner, gpu, current)
 
 
 class Job(Handoff):

@@ -52,9 +52,9 @@ class Guard:
 
     def __init__(self, lender: Lender) -> None:
         self._lender = lender
-        # It counts each time that any thread enters or leaves a new stream. A block that is made
+        # A new turn begins whenever any thread enters or leaves a new stream. A block that is made
         # and freed by one thread in one turn is a temporary, which no other stream has seen.
-        self.turn = 0
+        self.turn = object()  # not a counter, which racing threads could set back
         self.temporary = 0  # the address of the temporary that is being freed
         self._bases: dict[int, Any] = {}  # by the handle of each lent stream
         self._freed: deque[_Block] = deque()  # held, and not counted yet. It needs no lock
@@ -94,7 +94,7 @@ class Guard:
         return leave
 
     def _next_turn(self) -> None:
-        self.turn += 1
+        self.turn = object()
         self.temporary = 0
 
     def allocate(self, allocator: Any, size: int, stream: Any) -> Any:
@@ -230,7 +230,7 @@ class _Owner:
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if is_finalizing():
             return
-        if self._turn == self._guard.turn and self._thread == threading.get_ident():
+        if self._turn is self._guard.turn and self._thread == threading.get_ident():
             self._guard.temporary = self._block.pointer.mem.ptr
         else:
             self._guard.hold(self._block)
