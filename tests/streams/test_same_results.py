@@ -422,29 +422,24 @@ def test_stream_outlives_code_that_is_abandoned_in_a_cycle_with_it(cupy_gpus, ki
     assert [len(each) for each in results] == [1]
 
 
-def test_job_of_a_task_that_outlived_two_scopes_is_joined(cupy_gpus, scope, run):
-    """The task has fallen back on the outer stream, whose scope ends while the job is running."""
-    started, closed = threading.Event(), threading.Event()
-
-    def write():
-        started.set()
-        assert closed.wait(WAIT)
-        return cupy_gpus.late_write()
+def test_job_of_a_task_that_outlived_two_scopes_leaves_their_streams(cupy_gpus, scope, run):
+    """The task has fallen back on the outer stream, whose scope ends while the job is queued."""
+    closed = threading.Event()
 
     async def outlives():
-        array, expected = await asyncio.to_thread(write)
-        with scope, scope:  # the inner one has another stream than the job had
-            return values(array), expected
+        written = await asyncio.wrap_future(pool.submit(cupy_gpus.late_write))
+        with scope:
+            assert_written([written])
 
     async def main():
         with scope:
             with scope:
                 task = asyncio.create_task(outlives())
-            while not started.is_set():
-                await asyncio.sleep(0)
-        with scope:  # which borrows the outer stream again, and stays open
+            await asyncio.sleep(0)
+        with scope:  # it borrows the outer stream again, so the task's scope gets another
             closed.set()
-            return await task
+            await task
 
-    found, expected = run(main())
-    assert found == expected
+    with ds.ThreadPoolExecutor(1) as pool:
+        pool.submit(closed.wait, WAIT)
+        run(main())
