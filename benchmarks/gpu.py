@@ -16,6 +16,17 @@ from .harness import call, optional, race, report, size, statement
 from .loops import steps
 
 
+def start_on_gpu_0():
+    """CuPy, and how many GPUs are simulated, if this is a rehearsal."""
+    if rehearsal := support.rehearsed_gpus():
+        support.simulate(rehearsal)
+    ds.set_default_device(0)
+    import cupy
+
+    print(f"{ds.device_info(0)}, CuPy {cupy.__version__}")
+    return cupy, rehearsal
+
+
 def synchronized(function):
     return call(lambda: (function(), ds.gpu(0).synchronize()))
 
@@ -51,12 +62,7 @@ def transfers(cupy):
 
 def main(section):
     """`python -m benchmarks.hardware` runs each section in a process of its own."""
-    if rehearsal := support.rehearsed_gpus():
-        support.simulate(rehearsal)
-    ds.set_default_device(0)
-    import cupy
-
-    print(f"{ds.device_info(0)}, CuPy {cupy.__version__}")
+    cupy, rehearsal = start_on_gpu_0()
     if section == "scopes":
         scopes(cupy, None)
         ds.set_default_device(None)  # or the unhooked loop would have a GPU too

@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy
 
 import devicestack as ds
-import support
 from support.gpus import spin
 
-from .gpu import synchronized
+from .gpu import start_on_gpu_0, synchronized
 from .harness import call, optional, race, report, size
 
 BATCH, BATCHES = size(64, 2), size(60, 3)
@@ -186,12 +185,7 @@ def imagenet(is_real):
 
 def main(section):
     """`python -m benchmarks.hardware` runs each section in a process of its own."""
-    if rehearsal := support.rehearsed_gpus():
-        support.simulate(rehearsal)
-    ds.set_default_device(0)
-    import cupy
-
-    print(f"{ds.device_info(0)}, CuPy {cupy.__version__}")
+    cupy, rehearsal = start_on_gpu_0()
     if section == "throughput":
         for workers in (2, 14):
             throughput(cupy, Images(), workers)

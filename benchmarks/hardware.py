@@ -94,7 +94,7 @@ def main():
         if began < deadline:
             status, output = run(arguments, shared | variables, min(most, deadline - began))
         verdict = "ok" if status == expected else "FAILED"
-        if re.search(r"^\d+ skipped", output, re.M):  # pytest's last line, if no test could run
+        if status == 0 and re.search(r"^\d+ skipped", output, re.M):  # pytest skipped every test
             verdict = "not run"
         detail = "out of time" if status is None else f"exit {status}"
         verdicts.append(f"- {verdict}: {title} ({detail}, {time.monotonic() - began:.0f} s)")

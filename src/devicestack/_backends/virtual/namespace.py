@@ -113,6 +113,9 @@ def default_rng(seed: Any = None) -> Generator:
     return Generator(numpy.random.default_rng(seed).bit_generator)
 
 
+_GENERATOR_MAKERS = {"default_rng": default_rng, "Generator": Generator, "RandomState": RandomState}
+
+
 def _draw(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     # CuPy's samplers take dtype=, which most of RandomState's lack.
     legacy = isinstance(getattr(method, "__self__", None), numpy.random.RandomState)
@@ -194,8 +197,8 @@ class Namespace(ModuleType):
         if name in _INDEXERS:
             return _Callable(value)
         if self._source is numpy.random:
-            if name in ("default_rng", "RandomState", "Generator"):
-                return globals()[name]
+            if name in _GENERATOR_MAKERS:
+                return _GENERATOR_MAKERS[name]
             if hasattr(numpy.random.RandomState, name):
                 return functools.partial(_draw_on_current_gpu, name)
             if name in ("ranf", "sample"):
