@@ -22,7 +22,7 @@ from . import ROOT
 
 SECONDS = 570
 PYTEST = ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", "--timeout=60"]
-CRASHED = "tests/loops/test_random_programs.py"
+CRASHED = "tests/core/loops/test_random_programs.py"
 MACHINE = """
 import sys, support
 from devicestack._cli.main import main

@@ -37,8 +37,7 @@ def pytest_configure(config):
         if support.why_no_simulator() is None:
             support.simulate()
         return
-    if support.rehearsed_gpus():
-        support.simulate(support.rehearsed_gpus())
+    support.rehearse()
     try:
         ds.check_cuda_available()
     except ds.DeviceUnavailableError as error:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import itertools
 import os
@@ -64,13 +65,37 @@ def without_nvml():
     nvml.LIBRARY = "no-such-library"
 
 
-def simulate(gpus=4, hide_nvml=True):
+@functools.cache
+def can_simulate_torch():
+    """Whether CuPy and PyTorch are both built for CUDA 13. That PyTorch brings NVRTC too."""
+    names = "cupy-cuda13x", "torch", "nvidia-cudnn-cu13"
+    return all(any(importlib.metadata.distributions(name=name)) for name in names)
+
+
+def need_simulated_torch():
+    if not can_simulate_torch():
+        skip_or_fail("needs PyTorch for CUDA 13 and cupy-cuda13x", "torch_cuda")
+
+
+def simulate(gpus=4, hide_nvml=True, torch=False, cupy=True):
+    """With `torch`, PyTorch gets the same GPUs. Without `cupy`, the program cannot import that."""
     import simgpu
 
     if hide_nvml:
         without_nvml()
-    support.machine = simgpu.install(gpus)
+    support.machine = simgpu.install(gpus, torch=torch)
+    if not cupy:
+        sys.modules["cupy"] = None
     return support.machine
+
+
+def rehearse():
+    """Puts simulated GPUs in the place of real ones, if this is a rehearsal. Returns how many."""
+    if gpus := rehearsed_gpus():
+        simulate(gpus, torch=can_simulate_torch())
+    if os.environ.get("TESTS_WITHOUT_CUPY"):
+        sys.modules["cupy"] = None
+    return gpus
 
 
 @functools.cache
@@ -108,8 +133,13 @@ class Gpus:
             skip_or_fail(f"needs {count} GPUs", "")
 
     def need_kernels(self):
+        if self.kind == "simulated" and not can_simulate_torch():
+            skip_or_fail("needs NVRTC, to run kernels on simulated GPUs", "torch_cuda")
+
+    def need_hardware(self, what):
+        """Skips on simulated GPUs, which lack `what`."""
         if self.kind == "simulated":
-            skip_or_fail("simulated GPUs run no kernel", "")
+            skip_or_fail(f"needs {what}, which is not simulated", "")
 
     def landed(self):
         """Where the plain module allocates, which no part of a scope can fake."""

@@ -4,8 +4,8 @@ import pkgutil
 
 _CUDA = "devicestack._backends.cuda."
 _NEW_STREAM = "devicestack._core.streams.NewStream."
-_SCOPES = "streams/test_scopes.py"
-_SAME = "streams/test_same_results.py::test_"
+_SCOPES = "core/test_streams.py"
+_SAME = "backends/cuda/test_same_results.py::test_"
 _STAGING = "loader/test_staging.py"
 # What to replace, by what result, and the tests that must then fail.
 WAITS = {
@@ -51,12 +51,12 @@ WAITS = {
     "the keeping apart of CuPy's own state": (
         _CUDA + "fft_and_random.install",
         None,
-        "streams/test_real_cupy.py::test_random_numbers_are_those_of_one_stream",
+        "backends/cuda/test_real_cupy.py::test_random_numbers_are_those_of_one_stream",
     ),
     "a lease's wait for its work": (
         "devicestack._core.queued_work.QueuedWork.block",
         None,
-        "streams/test_pool.py::test_results_are_safe_on_any_stream_after_the_block",
+        "leases/test_pool.py::test_results_are_safe_on_any_stream_after_the_block",
     ),
 }
 

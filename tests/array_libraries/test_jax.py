@@ -12,7 +12,7 @@ def test_the_suite_on_jax():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "jax"]
     variables = environment(TESTS_JAX=1, JAX_PLATFORMS="cpu", PYTEST_XDIST_WORKER=None)
     done = subprocess.run(
-        [*command, "tests/libraries"], cwd=ROOT, env=variables, capture_output=True, text=True
+        [*command, "tests/array_libraries"], cwd=ROOT, env=variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 20

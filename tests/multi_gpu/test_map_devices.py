@@ -1,4 +1,4 @@
-"""`map_devices` keeps its threads. `tests/arrays` has what it returns."""
+"""`map_devices` keeps its threads. `test_split_gather.py` has what it returns."""
 
 import threading
 

@@ -291,7 +291,7 @@ def test_map_devices_finishes_its_work_on_the_callers_gpu_too(cupy_gpus):
 def test_jobs_are_in_order_when_each_thread_has_its_own_default_stream():
     script = f"""
         import runpy, support, devicestack as ds
-        tests = runpy.run_path({str(ROOT / "tests/streams/test_scopes.py")!r})
+        tests = runpy.run_path({str(ROOT / "tests/core/test_streams.py")!r})
         gpus = support.Gpus("simulated")
         with ds.device(1):
             assert gpus.streams()[1] == 2
