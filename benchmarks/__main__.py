@@ -16,6 +16,7 @@ DEFAULT = [
     "arrays",
     "steering",
     "loader",
+    "torch_loader",
     "correctness",
 ]
 NAMES = [*DEFAULT, "soak"]

@@ -1,13 +1,12 @@
 """The loader on a real GPU: an ImageNet pipeline, bare throughput, and how much copying hides.
 
-The pipeline must reach 1.1 times `DataLoader`'s rate, and aims at 2. The aim is to hide 95% of a
-copy.
+On that pipeline `devicestack.torch.DataLoader` must reach 1.1 times the rate of PyTorch's, and aims
+at 2. `DeviceLoader` aims to hide 95% of a copy.
 """
 
 import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -76,7 +75,7 @@ def throughput(cupy, images, workers, prefetch=2):
     }
     times = race(contestants, 2)
     report(
-        f"A pass of {BATCHES} batches, {workers} workers, prefetch={prefetch}",
+        f"An epoch of {BATCHES} batches, {workers} workers, prefetch={prefetch}",
         times,
         "ms",
         speed=True,
@@ -142,45 +141,40 @@ def image_folder(folder, length):
     return data
 
 
-def imagenet(is_real):
-    """Samples a second over a whole pass, and over its rest once the workers are under way."""
-    torch, workers = optional("torch"), size(14, 2)
-    count, lead_in = workers * size(12, 4), workers * 3
+def imagenet():
+    """Whole epochs with persistent workers. The loop is the same for each, but for its import."""
+    torch, ours = optional("torch"), optional("devicestack.torch")
+    workers = size(14, 2)
+    count = workers * size(12, 2)
 
-    def one_pass(loader):
-        began = time.perf_counter()
-        for number, (x, y) in enumerate(loader, 1):
-            if is_real:  # these do nothing to our batches
-                x.cuda(non_blocking=True), y.cuda(non_blocking=True)
-            if number == lead_in:
-                under_way = time.perf_counter()
-        ds.gpu(0).synchronize()
-        assert number == count
-        ended = time.perf_counter()
-        return count * BATCH / (ended - began), (count - lead_in) * BATCH / (ended - under_way)
+    def one_epoch(loader):
+        for x, y in loader:
+            x, y = x.cuda(0, non_blocking=True), y.cuda(0, non_blocking=True)
+        torch.cuda.synchronize(0)
+        assert x.shape == (BATCH, *IMAGE)
+
+    def compare(title, data):
+        options = {"num_workers": workers, "persistent_workers": True}
+        loaders = {
+            "DataLoader, pin_memory=True": torch.utils.data.DataLoader(
+                data, BATCH, pin_memory=True, **options
+            ),
+            "devicestack.torch, pin_memory=True": ours.DataLoader(
+                data, BATCH, pin_memory=True, device=0, **options
+            ),
+            "devicestack.torch": ours.DataLoader(data, BATCH, device=0, **options),
+            "DeviceLoader, new workers in each epoch": ds.DeviceLoader(
+                data, batch_size=BATCH, workers=workers, processes=True, arrays="torch", device=0
+            ),
+        }
+        times = race({name: call(lambda x=x: one_epoch(x)) for name, x in loaders.items()}, 3)
+        each = {name: [one / len(data) for one in found] for name, found in times.items()}
+        report(f"{title}, {workers} workers, for each sample", each, "us", speed=True)
 
     with tempfile.TemporaryDirectory() as folder:
-        data = image_folder(folder, count * BATCH)
-        theirs = {"num_workers": workers, "pin_memory": is_real}
-        ours = {"workers": workers, "device": 0, "arrays": "torch" if is_real else None}
-        loaders = {
-            "DataLoader(pin_memory=True)": torch.utils.data.DataLoader(data, BATCH, **theirs),
-            "processes=True": ds.DeviceLoader(data, batch_size=BATCH, processes=True, **ours),
-        }
-        print(
-            f"\nImageNet's pipeline onto the GPU, {workers} processes, {count} batches of {BATCH}"
-        )
-        for title in ("first pass", "second pass"):
-            base = None
-            for name, loader in loaders.items():
-                whole, steady = one_pass(loader)
-                base = base or (whole, steady)
-                print(
-                    f"  {title:12}{name:28}{whole:8.0f}/s {whole / base[0]:5.2f}x; after"
-                    f" {lead_in} batches {steady:8.0f}/s {steady / base[1]:5.2f}x",
-                    flush=True,
-                )
-        print(loaders["processes=True"].stats)
+        compare("ImageNet's pipeline onto the GPU", image_folder(folder, count * BATCH))
+    stock = torch.rand(BATCH, *IMAGE)
+    compare("Samples that cost nothing", [(stock[n % BATCH], 1) for n in range(count * BATCH)])
 
 
 def main(section):
@@ -191,8 +185,8 @@ def main(section):
             throughput(cupy, Images(), workers)
     elif section == "overlap":
         print("Not run: it needs a kernel.") if rehearsal else overlap(cupy, Images())
-    elif optional("torchvision") and (rehearsal or optional("torch").cuda.is_available()):
-        imagenet(is_real=not rehearsal)
+    elif optional("torchvision") and optional("torch").cuda.is_available():
+        imagenet()
     else:
         print("Not run: it needs torchvision, and PyTorch with CUDA.")
 

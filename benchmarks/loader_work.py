@@ -82,7 +82,7 @@ def small_tensors():
     compare("A 1 x 28 x 28 tensor and a label", source, loaders, 21)
 
 
-def jpegs():
+def jpeg_loading():
     torch, pillow, rng = optional("torch"), optional("PIL.Image"), numpy.random.default_rng(0)
     files = []
     for _ in range(8):
@@ -96,7 +96,11 @@ def jpegs():
         image = image.crop((left, top, left + 320, top + 320)).resize((224, 224), pillow.BILINEAR)
         return torch.from_numpy(numpy.array(image)).permute(2, 0, 1).float().div_(255), index % 10
 
-    source = Dataset(BATCH * size(16, 2), load)
+    return load
+
+
+def jpegs():
+    source = Dataset(BATCH * size(16, 2), jpeg_loading())
     loaders = peers(source) | {
         "devicestack, processes=True": ours(source, processes=True),
         "devicestack, thread_safe=True": ours(source, thread_safe=True),

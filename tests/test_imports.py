@@ -20,8 +20,9 @@ LAYERS = [
     ["_core"],
     ["_hardware"],
     ["_arrays", "_threads", "_array_libraries", "_steer"],
+    ["_transport"],
     ["_loader", "_leases", "_multi_gpu"],
-    ["_cli", "_pytest_plugin", "_old_pickles", "testing", "dask", "__main__", "__init__"],
+    ["_cli", "_pytest_plugin", "_old_pickles", "testing", "dask", "torch", "__main__", "__init__"],
 ]
 
 

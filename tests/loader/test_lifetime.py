@@ -289,7 +289,7 @@ def test_batch_that_arrives_just_after_its_timeout_is_no_end():
             ):
                 go.set()
                 job.block(WAIT)
-            return trace if frame.f_code.co_filename.endswith("passes.py") else None
+            return trace if frame.f_code.co_filename.endswith("iterator.py") else None
 
         go, lines, tracer = threading.Event(), itertools.count(), sys.gettrace()
         loader = DeviceLoader(range(1), transform=lambda n: go.wait(WAIT) and n, timeout=0.001)

@@ -13,7 +13,7 @@ import pytest
 import devicestack as ds
 from devicestack import DeviceLoader
 from support import WAIT, installed, need, python
-from support.loading import Numbers, resources
+from support.loading import Numbers, is_in_a_block, resources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and reads /proc")
 Pair = collections.namedtuple("Pair", "x y")
@@ -198,15 +198,13 @@ def test_gpu_copies_straight_from_blocks_that_are_pinned_once(simulated):
     """Simulated copies are as late as can be, so a block that is refilled early would show."""
     machine, loader = simulated.machine, forked(Numbers(100), batch_size=2, device=1)
     before, pinned = machine.calls.copy(), machine.pinned_bytes()
-    for _ in range(2):
-        batches = list(loader)
-        assert [each.get()[:, -1].tolist() for each in batches] == [
-            [n, n + 1] for n in range(0, 100, 2)
-        ]
+    batches = list(loader)
+    assert [each.get()[:, -1].tolist() for each in batches] == [
+        [n, n + 1] for n in range(0, 100, 2)
+    ]
     made = machine.calls - before
-    assert (made["hostAlloc"], made["hostUnregister"]) == (0, 0)
-    assert 0 < made["hostRegister"] <= 20  # for 100 batches
-    loader.close()
+    assert made["hostAlloc"] == 0
+    assert 0 < made["hostRegister"] == made["hostUnregister"] <= 16  # for 50 batches
     assert machine.pinned_bytes() == pinned
 
 
@@ -276,9 +274,10 @@ def test_nothing_goes_through_dev_shm_but_what_the_user_has_shared():
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_real_cuda_pins_the_blocks(real, method):
     real.module.empty(1)
-    with DeviceLoader(Numbers(40), batch_size=2, device=0, processes=method) as loader:
-        assert [int(batch.get()[1, -1]) for batch in loader] == list(range(1, 40, 2))
-        (pool,) = loader._spare_pools
-        blocks = [*pool._lent.values(), *itertools.chain(*pool._free.values())]
-        addresses = [block.pinned.ctypes.data for block in blocks]
-        assert {real.module.cuda.runtime.pointerGetAttributes(at).type for at in addresses} == {1}
+    running = iter(DeviceLoader(Numbers(40), batch_size=2, device=0, processes=method))
+    found = [int(next(running).get()[1, -1]) for _ in range(10)]
+    running._window[0].block(WAIT)
+    address = running._window[0].shares[0].leaves[0].ctypes.data
+    assert real.module.cuda.runtime.pointerGetAttributes(address).type == 1
+    assert is_in_a_block(address)
+    assert found + [int(batch.get()[1, -1]) for batch in running] == list(range(1, 40, 2))

@@ -1,17 +1,12 @@
-"""With `arrays="torch"`, a batch lies in memory that PyTorch has allocated on its own stream.
-
-PyTorch's CPU build has no such memory, so the first tests give it a stand-in over simulated CUDA.
-Those that are marked `gpu` use the real one.
-"""
+"""With `arrays="torch"`, a batch lies in PyTorch's own memory, and is what `.to` would give."""
 
 import gc
-import types
 
 import numpy
 import pytest
 
 import devicestack as ds
-from devicestack import DeviceLoader, _backends
+from devicestack import DeviceLoader
 from support import WAIT, need
 
 WIDTH = 1 << 13
@@ -31,55 +26,47 @@ def settled(loader):
         del batch
 
 
-@pytest.fixture
-def pytorch(simulated, monkeypatch):
-    """Its `stream` is not CuPy's current one. It reuses a stream's blocks, as PyTorch does."""
-    torch, cupy = need("torch"), simulated.module
-    state = types.SimpleNamespace(stream=cupy.cuda.Stream(non_blocking=True))
-
-    def empty(shape, dtype, device):
-        with cupy.cuda.Device(device.index), state.stream:
-            block = cupy.empty((*shape, dtype.itemsize), "u1")
-        return types.SimpleNamespace(block=block, dtype=dtype, data_ptr=lambda: block.data.ptr)
-
-    def current_stream(gpu):
-        return types.SimpleNamespace(cuda_stream=state.stream.ptr)
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
-    monkeypatch.setattr(torch, "empty", empty)
-    return state
-
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("streams", [1, 3])
-@pytest.mark.parametrize("source", ["host", "processes", "gpu"])
-def test_tensor_is_ready_on_pytorchs_stream_and_outlasts_its_reads(
-    simulated, pytorch, source, streams
-):
-    cupy, reads = simulated.module, []
-    turns = [cupy.cuda.Stream(non_blocking=True) for _ in range(streams)]
+@pytest.mark.parametrize("source", ["host", "processes", "gpu", "subclass"])
+def test_tensor_is_ready_on_pytorchs_stream_and_outlasts_its_reads(torch_cuda, source, streams):
+    torch, reads = torch_cuda, []
+    turns = [torch.cuda.Stream(0) for _ in range(streams)]
     data = ds.to_gpu(rows(12), 0) if source == "gpu" else rows(12)
-    options = {"device": 0, "arrays": "torch", "processes": source == "processes"}
-    running = settled(DeviceLoader(data, batch_size=1, **options))
+    if source == "subclass":
+        data = list(torch.tensor(data).as_subclass(type("Marked", (torch.Tensor,), {})))
+    options = {"device": 0, "arrays": "torch", "processes": source == "processes" and "fork"}
+    # The simulator cannot let two threads allocate tensors at once.
+    workers = 0 if source in ("gpu", "subclass") else 2
+    running = settled(DeviceLoader(data, batch_size=1, workers=workers, **options))
     for number in range(12):
-        pytorch.stream = turns[number % streams]
-        block = next(running).block
-        reads.append(cupy.empty(block.nbytes + 8192, "u1"))  # too large to take a batch's block
-        reads[-1].data.copy_from_device_async(block.data, block.nbytes, pytorch.stream)
-        del block
-    for stream in turns:
-        stream.synchronize()
-    found = [set(read[: 8 * WIDTH].get().view("i8").tolist()) for read in reads]
-    assert found == [{n} for n in range(1, 13)]
+        with torch.cuda.stream(turns[number % streams]):
+            batch = next(running)
+            torch.cuda._sleep(20_000_000)
+            reads.append(torch.cat([batch] * 4))  # too large to take a batch's memory
+            del batch
+    torch.cuda.synchronize(0)
+    assert [set(read.cpu().ravel().tolist()) for read in reads] == [{n} for n in range(1, 13)]
 
 
-def test_bfloat16_stays_a_tensor_beside_cupys_arrays(pytorch):
-    torch = need("torch")
-    half = torch.tensor([1.5, -2]).bfloat16()
+@pytest.mark.gpu
+def test_bfloat16_stays_a_tensor_beside_cupys_arrays(torch_cuda):
+    half = torch_cuda.tensor([1.5, -2]).bfloat16()
     ((tensor, array),) = DeviceLoader([(half, numpy.arange(2))], device=0)
-    assert (tensor.dtype, array.get().tolist()) == (torch.bfloat16, [0, 1])
-    bits = tensor.block.get(stream=pytorch.stream).view("i2").ravel()
-    assert bits.tolist() == half.view(torch.int16).tolist()
+    assert (tensor.dtype, tensor.tolist(), array.get().tolist()) == (half.dtype, [1.5, -2], [0, 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("processes", [False, "fork"])
+def test_torchvisions_boxes_and_memory_formats(torch_cuda, processes):
+    torch, kinds = torch_cuda, need("torchvision.tv_tensors")
+    images = torch.rand(2, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    boxes = kinds.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(64, 48))
+    options = {"device": 0, "arrays": "torch", "processes": processes}
+    ((x, (y,)),) = DeviceLoader([0], collate=lambda _: (images, [boxes]), **options)
+    assert (x.is_cuda, x.stride(), x.cpu().equal(images)) == (True, images.stride(), True)
+    assert (type(y), y.is_cuda, y.tolist()) == (kinds.BoundingBoxes, True, [[1, 2, 3, 4]])
+    assert (y.canvas_size, y.format) == ((64, 48), boxes.format)
 
 
 @pytest.mark.gpu
@@ -116,7 +103,8 @@ def test_cupy_arrays_become_tensors_in_row_order(torch_cuda):
 def test_tensor_waits_for_a_stalled_copy(real, torch_cuda):
     options = {"batch_size": 1, "device": 0, "arrays": "torch", "workers": 0}
     assert [int(each.max()) for each in DeviceLoader(-rows(1), **options)] == [-1]
-    real.stall(_backends.active.memory()._stagings[0][0], 400_000_000)
+    with torch_cuda.cuda.stream(need("devicestack._transport.tensor_copies")._side_stream(0)):
+        torch_cuda.cuda._sleep(400_000_000)
     assert [int(each.max()) for each in DeviceLoader(rows(1) + 76, **options)] == [77]
 
 
@@ -142,7 +130,8 @@ def test_record_stream_protects_a_batch(torch_cuda):
 
 
 @pytest.mark.gpu
-def test_to_device_of_a_placed_tensor_does_not_spoil_a_capture_after_a_pass_began(torch_cuda):
+def test_to_device_of_a_placed_tensor_does_not_spoil_a_capture_in_an_epoch(real, torch_cuda):
+    real.need_hardware("a CUDA graph")
     torch = torch_cuda
     x, graph = torch.ones(8, device="cuda:0"), torch.cuda.CUDAGraph()
     x * 2

@@ -77,3 +77,19 @@ def resources():
     gc.collect()
     mappings = Path("/proc/self/maps").read_text().count("devicestack-batch")
     return len(multiprocessing.active_children()), len(os.listdir("/proc/self/fd")), mappings
+
+
+def _block_mappings():
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if "devicestack-batch" in line:
+            yield range(*(int(each, 16) for each in line.split()[0].split("-")))
+
+
+def is_in_a_block(address):
+    return any(address in mapping for mapping in _block_mappings())
+
+
+def mapped_bytes():
+    """How much of the loaders' shared memory this process has mapped."""
+    gc.collect()
+    return sum(map(len, _block_mappings()))

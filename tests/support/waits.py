@@ -17,9 +17,14 @@ WAITS = {
         _STAGING + "::test_converted_batch_outlasts_the_default_streams_reads",
     ),
     "the wait of PyTorch's stream for a copy": (
-        _CUDA + "memory._ForeignStream.wait_event",
+        "devicestack._transport.tensor_copies._wait_for_copy",
         None,
-        "loader/test_tensors.py::test_tensor_waits_for_a_stalled_copy",
+        "torch_loader/test_gpu.py::test_batch_waits_for_a_stalled_copy",
+    ),
+    "the record of a batch's stream": (
+        "devicestack._transport.tensor_copies._keep_for",
+        None,
+        "torch_loader/test_gpu.py::test_consumer_that_reads_late_on_its_own_stream",
     ),
     "the wait for a job's results": (
         _CUDA + "memory.CudaMemory.finish",

@@ -13,7 +13,6 @@ from .._arrays.find_kind import is_host_array
 from .._arrays.kind import Kind, as_bits, native, working_on
 from .._backends.thread_local import ThreadLocal, per_thread
 from .._backends.virtual.devices import virtual_libraries
-from .._checks import import_numpy
 from .._core.device import Device, DummyDevice, from_id
 from .._core.streams import NewStream, ScopeStream
 from .._core.thread import local
@@ -65,8 +64,8 @@ class _Tensors(Kind):
         if out is None:
             return torch.stack(tuple(arrays))
         with torch.no_grad():
-            torch.stack(tuple(arrays), out=torch.from_numpy(out).view(arrays[0].dtype))
-        return out
+            batch = torch.stack(tuple(arrays), out=torch.from_numpy(out).view(arrays[0].dtype))
+        return out if type(batch) is torch.Tensor else batch  # a subclass may know more than `out`
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         return torch.cat(tuple(arrays), axis)
@@ -95,19 +94,6 @@ class _Tensors(Kind):
                 # CuPy would reuse the block as soon as it is dropped, whatever stream reads it.
                 self.finish(tensor := tensor.clone())
         return tensor
-
-    def empty_like(self, array: Any, dtype: str | None, gpu: Device) -> Any:
-        """A tensor to copy a NumPy or CuPy array into. `dtype` is as in `adopt`.
-
-        PyTorch allocates it on its current stream.
-        """
-        wanted = _dtype_for(array.dtype) if dtype is None else getattr(torch, dtype)
-        with torch.inference_mode(False):  # a loader allocates ahead, for a step that may train
-            return torch.empty(array.shape, dtype=wanted, device=torch.device("cuda", gpu.id))
-
-    def current_stream(self, gpu: Device) -> int:
-        """CUDA's handle for PyTorch's current stream."""
-        return int(torch.cuda.current_stream(gpu.id).cuda_stream)
 
     def finish(self, array: Any) -> None:
         if array.is_cuda and not _backends.active.virtual:
@@ -139,13 +125,6 @@ def _from_host(array: Any) -> Any:
     if not plain:
         array = array.astype(native(array.dtype), "C")
     return torch.from_numpy(array)
-
-
-@functools.cache
-def _dtype_for(dtype: Any) -> Any:
-    if dtype.type.__module__ == "ml_dtypes":
-        return getattr(torch, dtype.name)
-    return torch.from_numpy(import_numpy().empty(0, dtype)).dtype
 
 
 # PyTorch's allocator may record on any stream that it has seen, whenever it frees a tensor. So

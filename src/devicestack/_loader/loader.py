@@ -16,12 +16,13 @@ from .._checks import check_integer
 from .._core.thread import read_default
 from . import options, trainers
 from .batch.failures import OnError
-from .delivery.passes import Pass, Start
+from .delivery.iterator import EpochIterator, Start
 from .delivery.stats import Stats
 from .options import check_flag, check_function
 from .order.indices import Order
 from .order.samplers import Sampler
 from .order.schedule import Schedule, jobs_of
+from .other_arguments import FOR_DEVICELOADER, explaining
 from .plan import Plan, Where, idle_workers
 from .sources.source import Source
 from .warning import warn_caller
@@ -167,6 +168,7 @@ class DeviceLoader(Generic[Batch]):
         convert: Callable[[Any], Any] | None = None,
         **others: Unpack[_Options],
     ) -> None: ...
+    @explaining(FOR_DEVICELOADER)
     def __init__(
         self,
         source: Any,
@@ -253,8 +255,7 @@ class DeviceLoader(Generic[Batch]):
         )
         self._batch_size = None if batch_size is None else size
         self._checks_draws = seed is not None  # only the first pass does
-        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
-        self._spare_pools: list[Any] = []  # worker processes' shared memory, between passes
+        self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
         self._batch_sampler: Callable[[], trainers.BatchSampler | None] | None = None
         self._stats = Stats()
         if type(workers) is not _Default and (problem := idle_workers(plan)):
@@ -368,15 +369,14 @@ class DeviceLoader(Generic[Batch]):
 
     def close(self) -> None:
         """End every pass that is under way, and free its workers' memory. A new pass may follow."""
-        for each in list(self._passes):
+        for each in list(self._iterators):
             each.close()
-        self._spare_pools.clear()
 
     def __iter__(self) -> Iterator[Batch]:
-        return Pass(self._plan, self._begin)
+        return EpochIterator(self._plan, self._begin)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
-        return Pass(self._plan, self._begin)
+        return EpochIterator(self._plan, self._begin)
 
     def __len__(self) -> int:
         """The batches in a whole epoch of this shard."""
@@ -395,7 +395,7 @@ class DeviceLoader(Generic[Batch]):
     def _plan(self) -> Plan:
         return self._schedule.plan
 
-    def _begin(self, new: Pass, consumer: Consumer, inline: bool = False) -> Start:
+    def _begin(self, new: EpochIterator, consumer: Consumer, inline: bool = False) -> Start:
         """Take the next epoch, for a pass that is at its first `next()`."""
         place, cursor = self._schedule.begin()
         plan = dataclasses.replace(self._plan, workers=0 if inline else self._plan.workers)
@@ -405,7 +405,7 @@ class DeviceLoader(Generic[Batch]):
         )
         checks_draws = self._checks_draws and bool(plan.code) and not plan.seeds_samples
         self._checks_draws = False
-        self._passes.add(new)
+        self._iterators.add(new)
         jobs, end = jobs_of(plan, place, cursor)
         on_delivery = self._schedule.note_delivery
         return Start(plan, workers, jobs, end, place, self._stats, on_delivery, checks_draws)
@@ -414,7 +414,7 @@ class DeviceLoader(Generic[Batch]):
         if pipeline.plan.where is Where.PROCESSES:
             from .workers.processes.parent import Processes  # only it needs `multiprocessing`
 
-            return Processes(pipeline, consumer, self._spare_pools)
+            return Processes(pipeline, consumer)
         return (Inline if pipeline.plan.where is Where.INLINE else Threads)(pipeline, consumer)
 
     def _resume_at(self, batch: int) -> Iterator[Batch]:
@@ -427,5 +427,5 @@ class DeviceLoader(Generic[Batch]):
         self.set_epoch(schedule.next_place().epoch, start)
         # Its DataLoader calls a `__getitems__` on this thread, which no worker may then be in.
         inline = plan.where is Where.ONE_THREAD and hasattr(plan.source.data, "__getitems__")
-        batches = Pass(plan, functools.partial(self._begin, inline=inline))
+        batches = EpochIterator(plan, functools.partial(self._begin, inline=inline))
         return itertools.islice(batches, batch - start, None)

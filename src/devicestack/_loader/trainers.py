@@ -75,10 +75,10 @@ class BatchSampler:
             numbers: Any = range(len(self))
         except TypeError:  # `_next_batch` then ends the pass, with its StopIteration
             numbers = itertools.count()
-        self._batches = None
+        self._batches, indices = None, _fewest_indices(self._loader.dataset)
         try:
             for self._number in numbers:
-                yield []
+                yield list(indices)
         finally:
             self._number = self._batches = None
 
@@ -92,6 +92,15 @@ class BatchSampler:
         elif self._batches is None:
             self._batches = self._resume(self._number)
         return next(self._batches or iter(()))
+
+
+def _fewest_indices(dataset: Any) -> list[int]:
+    """Accelerate's loader reads these and we ignore the result. A `__getitems__` may need one."""
+    try:
+        getattr(dataset, "__getitems__", len)([])
+    except Exception:
+        return [0]
+    return []
 
 
 def refuse_to_collate(items: Any) -> Any:

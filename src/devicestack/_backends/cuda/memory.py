@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy
@@ -53,15 +53,6 @@ class _Reads:
                 oldest = self._held[0][0]
             with relaxed():
                 oldest.synchronize()
-
-
-class _ForeignStream(NamedTuple):
-    """Another library's stream, with as much of CuPy's interface as staging needs."""
-
-    ptr: int
-
-    def wait_event(self, event: Any) -> None:
-        cupy.cuda.runtime.streamWaitEvent(self.ptr, event.ptr)
 
 
 class CudaMemory:
@@ -171,16 +162,7 @@ class CudaMemory:
         except BaseException:
             copies.clear()  # the traceback would keep them
             raise
-        addresses = [copy.data.ptr for copy in copies]
-        return copies, self._copy_aside(addresses, self.mark(), arrays, ready), self.stream()
-
-    def stage_into(
-        self, addresses: Sequence[int], stream: Any, arrays: Sequence[Any], ready: Any, backlog: int
-    ) -> Any:
-        self._staging()[1].trim(backlog)
-        allocated = cupy.cuda.Event(disable_timing=True)
-        cupy.cuda.runtime.eventRecord(allocated.ptr, stream[0].ptr)
-        return self._copy_aside(addresses, allocated, arrays, ready)
+        return copies, self._copy_aside(copies, arrays, ready), self.stream()
 
     def _staging(self) -> tuple[Any, _Reads]:
         """This GPU's side stream, and the sources of the copies that are queued on it."""
@@ -189,22 +171,15 @@ class CudaMemory:
             self._stagings.setdefault(gpu, (cupy.cuda.Stream(non_blocking=True), _Reads()))
         return self._stagings[gpu]
 
-    def _copy_aside(
-        self, addresses: Sequence[int], allocated: Any, arrays: Sequence[Any], ready: Any
-    ) -> Any:
-        runtime, (side, reads) = cupy.cuda.runtime, self._staging()
-        _follow_allocation(side, allocated)
+    def _copy_aside(self, copies: Sequence[Any], arrays: Sequence[Any], ready: Any) -> Any:
+        side, reads = self._staging()
+        _follow_allocation(side, self.mark())
         if ready is not None:
             side.wait_event(ready)
         done = cupy.cuda.Event(disable_timing=True)
         try:
-            for address, array in zip(addresses, arrays, strict=True):
-                if isinstance(array, numpy.ndarray):
-                    source, way = array.ctypes.data, runtime.memcpyHostToDevice
-                else:
-                    source, way = array.data.ptr, runtime.memcpyDeviceToDevice
-                if array.nbytes:
-                    runtime.memcpyAsync(address, source, array.nbytes, way, side.ptr)
+            for copy, array in zip(copies, arrays, strict=True):
+                _copy(copy, array, side)
         except BaseException:
             side.synchronize()  # nobody else knows of these copies, so they end here
             raise
@@ -212,8 +187,8 @@ class CudaMemory:
         reads.hold(done, tuple(arrays))
         return done
 
-    def stream(self, handle: int | None = None) -> Any:
-        stream = _current() if handle is None else _ForeignStream(handle)
+    def stream(self) -> Any:
+        stream = _current()
         return stream, threading.current_thread() if stream.ptr == PER_THREAD else None
 
     def mark(self) -> Any:

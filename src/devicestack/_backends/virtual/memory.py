@@ -52,7 +52,6 @@ class VirtualMemory:
         """There are no streams, no unfinished work and no free blocks."""
 
     stream = mark = wait = finish = release = empty_cache = unregister = _nothing
-    stage_into = _nothing  # other libraries adopt a virtual GPU's own arrays instead
 
 
 shared = VirtualMemory()

@@ -99,8 +99,14 @@ def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
     types = set(map(type, values))
     if types <= _NUMBERS:
         return _stack_numbers(values, types)
-    kind = kind_of(values[0]) if len(types) == 1 else None
-    if kind is not None and kind.library is not None and _are_alike(values, kind):
+    kind = kind_of(values[0])
+    if kind is not None and kind is not keep and "sparse" in str(getattr(values[0], "layout", "")):
+        raise TypeError(
+            f"Cannot collate {trees.path_of(field.shape, field.position, 'item')}: it is a sparse"
+            " tensor. Pass collate= with a function that joins them, such as torch.stack, or call"
+            " .to_dense() in transform=."
+        )
+    if len(types) == 1 and kind is not None and kind.library and _are_alike(values, kind):
         try:
             return _stack_alike(values, kind, allocate, keep)
         except RuntimeError:
@@ -109,7 +115,6 @@ def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
     place = _common_place(field)
     if place is None:
         return list(values)
-    kind = kind_of(values[0])
     if place is DummyDevice:
         arrays = [_as_numpy(value) for value in values]
         dtype = _common_dtype(field, arrays)

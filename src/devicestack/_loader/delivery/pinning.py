@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import importlib.util
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,32 +23,35 @@ from ..._trees.holders import is_holder
 from ..._trees.location import host_types
 from ..batch import split
 from ..batch.collate import Leaves, has_numbers
-from ..plan import Plan
+from ..plan import Plan, Where
 from ..sources import tables
+from .own_copy import copy_around_arrays
 
 _HOST_VALUES = (str, bytes, set, frozenset, datetime.date, datetime.time, datetime.timedelta)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class DeviceShare:
     """One device's part of a batch."""
 
     device: Device
     leaves: list[Any]
     shape: trees.Shape
-    to_copy: tuple[int, ...] = ()  # the leaves that have yet to reach the GPU
+    to_copy: tuple[int, ...] = ()  # the leaves that the backend has yet to copy to the GPU
     # Those that a library must then adopt, and the dtype's name if NumPy lacks it.
     to_adopt: tuple[tuple[int, Kind, str | None], ...] = ()
-    to_tensors: tuple[tuple[int, str | None], ...] = ()  # those that PyTorch must allocate instead
-    ready: Any = None  # a mark after the GPU work that made some of them
+    ready: Any = None  # an event after the GPU work that made some of them
+    to_tensors: tuple[int, ...] = ()  # the leaves that PyTorch has yet to copy
+    gpu_tensors: tuple[Any, ...] = ()  # tensors that the worker has put on the GPU itself
 
     def queue(self, at: int, library: Kind | None, dtype: str | None) -> None:
-        if library is not None and library.library == "PyTorch" and not _backends.active.virtual:
-            self.to_tensors += ((at, dtype),)
-            return
         self.to_copy += (at,)
         if library is not None:
             self.to_adopt += ((at, library, dtype),)
+
+    def replace(self, positions: tuple[int, ...], copies: list[Any]) -> None:
+        for at, copy in zip(positions, copies, strict=True):
+            self.leaves[at] = copy
 
     def path(self, at: int) -> str:
         return trees.path_of(self.shape, at, "batch")
@@ -56,11 +60,10 @@ class DeviceShare:
 class PinnedArrays:
     """Allocates for one batch, and knows its own arrays and their views again."""
 
-    def __init__(self, block: Any = None) -> None:
-        """`block` holds the bytes that a worker process has filled, if those are pinned."""
+    def __init__(self, block: range = range(0)) -> None:
+        """`block` has the addresses that a worker process has filled, if those are pinned."""
         self._made: dict[int, Any] = {}
-        start = 0 if block is None else block.ctypes.data
-        self._block = range(start, start + (0 if block is None else block.nbytes))
+        self._block = block
 
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> Any:
         memory = _backends.active.memory()
@@ -78,6 +81,14 @@ class PinnedArrays:
         copy = _backends.active.memory().pinned(array.shape, native(array.dtype))
         copy[...] = array
         return copy
+
+    def pin_tensor(self, tensor: Any) -> Any:
+        """The copy keeps the tensor's memory format."""
+        from ..._transport.tensors import copy_into
+
+        if not tensor.numel() or tensor.data_ptr() in self._block:
+            return tensor
+        return copy_into(self.allocate((tensor.nbytes,), import_numpy().dtype("u1")), tensor)
 
 
 def _owner(array: Any) -> Any:
@@ -100,7 +111,7 @@ def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) 
     share = DeviceShare(device, leaves, shape)
     for at, leaf, kind in unready:
         if kind is None or moves_itself(leaf):
-            leaves[at] = _moved(share, at)
+            leaves[at] = _moved(plan, share, at)
         elif kind is GPU and device is not DummyDevice:
             leaves[at] = _packed(plan, share, at)
         else:
@@ -123,8 +134,17 @@ def _packed(plan: Plan, share: DeviceShare, at: int) -> Any:
         leaf = move(leaf, device)
     with on_gpu(device.id) as memory:
         leaf, share.ready = memory.pack(leaf, plan.library is not None), memory.mark()
+        if plan.library is not None and _is_pytorch(plan.library):
+            # On a real GPU `adopt` makes a finished copy, in PyTorch's own memory.
+            leaf = plan.library.adopt(leaf.copy() if _backends.active.virtual else leaf)
+            share.gpu_tensors += (leaf,)
+            return leaf
     share.queue(at, plan.library, None)
     return leaf
+
+
+def _is_pytorch(kind: Kind | None) -> bool:
+    return kind is not None and kind.library == "PyTorch"
 
 
 def _through_host(plan: Plan, share: DeviceShare, at: int, kind: Kind, pinned: Any) -> Any:
@@ -132,13 +152,15 @@ def _through_host(plan: Plan, share: DeviceShare, at: int, kind: Kind, pinned: A
     leaf, device, library = share.leaves[at], share.device, plan.library
     if kind.locate(leaf) is not DummyDevice:
         if kind is not GPU and (kind.library is None or library in (None, kind)):
-            return _moved(share, at)
+            return _moved(plan, share, at)
         leaf = move(leaf, DummyDevice)  # for the CPU, or on the way to another library
         kind = kind_of(leaf) or kind
     if device is DummyDevice and (library is kind or (library is None and plan.convert is None)):
         return leaf
     if not hasattr(leaf, "__array__") or "sparse" in str(getattr(leaf, "layout", "")):
-        return _moved(share, at)
+        return _moved(plan, share, at)
+    if _is_pytorch(kind) and _keeps_its_class(plan, leaf, kind, device):
+        return _moved(plan, share, at)
 
     # netCDF4 gives every array a mask. A table's column has one only if some batch will need it.
     if kind is MASKED and not (import_numpy().ma.is_masked(leaf) or plan.source.is_table):
@@ -157,10 +179,24 @@ def _through_host(plan: Plan, share: DeviceShare, at: int, kind: Kind, pinned: A
         return array if library is None else library.adopt(array, dtype)
 
     must_move(array, device, functools.partial(share.path, at))  # raises for what a GPU cannot hold
+    is_pinned = plan.source.fresh and _is_pinned(leaf, array)
+    if library is not None and _is_pytorch(library):
+        share.to_tensors += (at,)
+        if kind is not library:
+            return library.adopt(pinned.pin(array), dtype)
+        return leaf.detach() if is_pinned else pinned.pin_tensor(leaf.detach())
     share.queue(at, library, dtype)
     if library is not None:
         array = library.conform(array)
-    return array if plan.source.fresh and _is_pinned(leaf, array) else pinned.pin(array)
+    return array if is_pinned else pinned.pin(array)
+
+
+def _keeps_its_class(plan: Plan, tensor: Any, kind: Kind, device: Device) -> bool:
+    """A subclass of `Tensor` knows more than its elements, so only its own `.to` can move it."""
+    torch = sys.modules["torch"]
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return plan.library is kind or not (plan.library or plan.convert or kind.lacks(device))
 
 
 def _beyond_numpy(bits: Any, dtype: str, kind: Kind, device: Device) -> tuple[Any, Any, Any]:
@@ -171,19 +207,22 @@ def _beyond_numpy(bits: Any, dtype: str, kind: Kind, device: Device) -> tuple[An
     return bits.view(getattr(importlib.import_module("ml_dtypes"), dtype)), None, None
 
 
-def _moved(share: DeviceShare, at: int) -> Any:
+def _moved(plan: Plan, share: DeviceShare, at: int) -> Any:
     """A leaf that its own library or its own method moves, or that stays as it is."""
     leaf, device = share.leaves[at], share.device
     if share.shape is None and device is not DummyDevice and not isinstance(leaf, _HOST_VALUES):
         check_movable(leaf)
     if must_move(leaf, device, functools.partial(share.path, at)):
-        leaf = move(leaf, device)
+        # An object's own method may work in place, and the dataset may still hold that object.
+        is_shared = plan.where is not Where.PROCESSES and (moves_itself(leaf) or is_holder(leaf))
+        leaf = move(copy_around_arrays(leaf) if is_shared else leaf, device)
     elif kind_of(leaf) is None and not is_holder(leaf):
         return leaf
     if device is not DummyDevice:  # the consumer cannot see this worker's streams
         finish(device.id)
         for each in trees.look_inside(leaf)[0]:
-            (kind_of(each) or FOREIGN).finish(each)
+            (kind := kind_of(each) or FOREIGN).finish(each)
+            share.gpu_tensors += (each,) if _is_pytorch(kind) else ()
     return leaf
 
 

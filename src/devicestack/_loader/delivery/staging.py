@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from ... import _backends
 from ..._arrays import log
-from ..._arrays.find_kind import GPU, HOST, MASKED, kind_of, of_library
+from ..._arrays.find_kind import GPU, HOST, MASKED, kind_of
 from ..._arrays.kind import native
-from ..._backends.protocol import Backend, Memory
+from ..._backends.protocol import Backend
+from ..._core.device import Device
 from ..._core.streams import order
 from ..._core.thread import on_gpu
 from ..._trees import tree as trees
@@ -66,91 +67,72 @@ def _outlast_default_stream(array: Any) -> None:
             weakref.finalize(array, order, owner, gpu, owner.shared_default, stream).atexit = False
 
 
-class _ArrayCopies:
-    """The leaves of one share that land in the backend's own arrays."""
+class TensorCopiers(dict[Device, Any]):
+    """One epoch's `TensorCopier` for each GPU, made at first use, because it imports PyTorch."""
 
-    def __init__(self, share: DeviceShare) -> None:
-        self.share, self.leaves = share, share.to_copy
+    def __missing__(self, device: Device) -> Any:
+        from ..._transport.tensor_copies import TensorCopier
 
-    def stream(self, memory: Memory) -> Any:
-        """The consumer's stream, which allocates the copies and will read them."""
-        return memory.stream()
-
-    def start(self, memory: Memory, sources: list[Any]) -> _Copy:
-        return _Copy(*memory.stage(sources, self.share.ready, BACKLOG))
-
-
-class _TensorCopies(_ArrayCopies):
-    """The leaves that land in PyTorch's memory, which `record_stream` and its cache then cover."""
-
-    def __init__(self, share: DeviceShare) -> None:
-        self.share, self.leaves = share, tuple(at for at, _ in share.to_tensors)
-        self._kind: Any = of_library("torch")
-
-    def stream(self, memory: Memory) -> Any:
-        return memory.stream(self._kind.current_stream(self.share.device))
-
-    def start(self, memory: Memory, sources: list[Any]) -> _Copy:
-        share, stream = self.share, self.stream(memory)
-        pairs = zip(sources, share.to_tensors, strict=True)
-        tensors = [self._kind.empty_like(each, dtype, share.device) for each, (_, dtype) in pairs]
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        done = memory.stage_into(addresses, stream, sources, share.ready, BACKLOG)
-        return _Copy(tensors, done, stream)
+        return self.setdefault(device, TensorCopier(device, BACKLOG))
 
 
 class Staged:
     """One batch on its way. Use it on the consumer's thread, whose streams it follows."""
 
-    __slots__ = ("__weakref__", "_backend", "_copies", "_groups", "_shares")
+    __slots__ = ("__weakref__", "_arrays", "_backend", "_copiers", "_shares", "_tensors")
 
-    def __init__(self, shares: list[DeviceShare]) -> None:
-        self._shares = shares
-        self._groups = [_ArrayCopies(share) for share in shares if share.to_copy]
-        self._groups += [_TensorCopies(share) for share in shares if share.to_tensors]
-        self._copies: dict[_ArrayCopies, _Copy] = {}
+    def __init__(self, shares: list[DeviceShare], copiers: TensorCopiers) -> None:
+        self._shares, self._copiers = shares, copiers
+        self._arrays: dict[DeviceShare, _Copy] = {}
+        self._tensors: dict[DeviceShare, Any] = {}
         self._backend = _backends.active
         # Unlike `__del__`, this keeps the collector from first destroying their events and streams.
-        weakref.finalize(self, _abandon, self._backend, self._copies).atexit = False
+        weakref.finalize(self, _abandon, self._backend, self._arrays).atexit = False
 
     def start(self) -> None:
         """Start each copy that has not started, or that was made for another stream."""
         try:
-            for group in self._groups:
-                self._start(group)
+            for share in self._shares:
+                if share.to_copy:
+                    self._start_arrays(share)
+                if (share.to_tensors or share.gpu_tensors) and share not in self._tensors:
+                    sources = [share.leaves[at] for at in share.to_tensors]
+                    self._tensors[share] = self._copiers[share.device].start(sources)
         except Exception as error:
             # A handler that tries again with less still holds the traceback, and so this object.
-            _abandon(self._backend, self._copies)
+            _abandon(self._backend, self._arrays)
+            self._tensors.clear()
             traceback.clear_frames(error.__traceback__)
             raise
 
-    def _start(self, group: _ArrayCopies) -> None:
-        share = group.share
+    def _start_arrays(self, share: DeviceShare) -> None:
         with on_gpu(share.device.id) as memory:
-            earlier = self._copies.get(group)
-            if earlier is not None and earlier.stream == group.stream(memory):
+            earlier = self._arrays.get(share)
+            if earlier is not None and earlier.stream == memory.stream():
                 return
             if earlier is not None:
                 memory.wait(earlier.done, earlier.stream)
-                del self._copies[group], earlier
-            sources = [share.leaves[at] for at in group.leaves]
+                del self._arrays[share], earlier
+            sources = [share.leaves[at] for at in share.to_copy]
             log.copying(sources, share.device)
-            self._copies[group] = group.start(memory, sources)
+            self._arrays[share] = _Copy(*memory.stage(sources, share.ready, BACKLOG))
 
     def deliver(self, convert: Callable[[Any], Any] | None) -> list[Any]:
         """One tree for each device, safe on the streams that `start` last saw."""
-        for group, copy in self._copies.items():
-            with on_gpu(group.share.device.id) as memory:
+        for share, copy in self._arrays.items():
+            with on_gpu(share.device.id) as memory:
                 memory.wait(copy.done, copy.stream)
-            for at, array in zip(group.leaves, copy.arrays, strict=True):
-                group.share.leaves[at] = array
-        self._copies.clear()
+            share.replace(share.to_copy, copy.arrays)
+        self._arrays.clear()
+        for share, copies in self._tensors.items():
+            tensors = self._copiers[share.device].deliver(copies, share.gpu_tensors)
+            share.replace(share.to_tensors, tensors)
         return [deliver(share, convert) for share in self._shares]
 
 
-def _abandon(backend: Backend, copies: dict[_ArrayCopies, _Copy]) -> None:
+def _abandon(backend: Backend, copies: dict[DeviceShare, _Copy]) -> None:
     """Let go of copies that nobody will read. Their memory must outlast the writes to it."""
     while copies and backend is _backends.active and backend.count():
-        group, copy = copies.popitem()
-        with on_gpu(group.share.device.id) as memory:
+        share, copy = copies.popitem()
+        with on_gpu(share.device.id) as memory:
             memory.wait(copy.done, copy.stream)

@@ -36,7 +36,8 @@ class Schedule:
         self._sampler_epochs = None if plan.sampler is None else setter_for(plan.sampler.inner)
         self._shuffled_shards = plan.order.shuffle and (auto_shard or plan.order.shards > 1)
         self._auto_shard = self._seeks_rank = auto_shard
-        self._may_repeat_ranks = not has_shard and plan.sampler is None
+        # An iterable may split itself among the ranks.
+        self._may_repeat_ranks = not has_shard and plan.sampler is None and plan.source.indexable
 
     def next_place(self) -> Progress:
         return self._upcoming or Progress(self._newest.epoch + 1, 0)

@@ -47,7 +47,7 @@ class Inline:
     def read(self, job: BatchJob) -> bool:
         return bool(self._run(self._reading, self._pipeline.read, job))
 
-    def stop(self, complete: bool = False) -> None:
+    def stop(self) -> None:
         self._pipeline.stopped.set()
         reader = self._pipeline.reader
         if reader is not None and reader.is_open and not sys.is_finalizing():

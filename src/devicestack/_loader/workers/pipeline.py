@@ -37,11 +37,8 @@ class Workers(Protocol):
 
     def submit(self, job: BatchJob) -> None: ...
 
-    def stop(self, complete: bool) -> None:
-        """End the workers, however far `start` came. Any thread may call it, and again.
-
-        `complete` says that the pass has delivered every batch, so another is likely to follow.
-        """
+    def stop(self) -> None:
+        """End the workers, however far `start` came. Any thread may call it, and again."""
 
 
 class Consumer:

@@ -67,7 +67,7 @@ class Threads:
     def submit(self, job: BatchJob) -> None:
         self._submitted.put(job)
 
-    def stop(self, complete: bool) -> None:
+    def stop(self) -> None:
         self._crew.stop()
 
 
@@ -144,4 +144,4 @@ running: weakref.WeakSet[Workers] = weakref.WeakSet()
 def _stop_all() -> None:
     """Get daemon threads out of CUDA before the interpreter takes it down."""
     for workers in list(running):
-        workers.stop(False)
+        workers.stop()

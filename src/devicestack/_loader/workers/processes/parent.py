@@ -7,8 +7,10 @@ the jobs, and reads an iterable for them. The other receives the batches, and cl
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
+import pickle
 import selectors
 import signal
 import socket
@@ -16,22 +18,29 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
+from .... import _backends
+from ...._checks import import_numpy
+from ...._core.thread import on_gpu
+from ...._errors import DeviceUnavailableError
 from ...._threads.starting import bare
+from ...._transport import pickling
+from ...._transport.reader import BlockReader
 from ...batch import split
 from ...batch.failures import add_note, named
 from ...batch.job import BatchJob
 from ...delivery.pinning import PinnedArrays
+from ...sources.source import library_of
 from ..inline import Inline
 from ..pipeline import Consumer, Pipeline
 from ..threads import Crew, JobQueue, running, wait_for_threads
-from . import child, messages, pickling
-from .blocks import BlockPool, SharedBlock
+from . import child, messages
+from .pickling import CodeMessage
 
-_CURES = {
+_FIXES = {
     "SIGKILL": "The system sends that when memory runs out: lower workers, prefetch or batch_size.",
     "SIGSEGV": "A library has crashed. Pass workers=0 to debug it, or try processes='spawn'.",
 }
@@ -44,27 +53,27 @@ _EXITED = (
 class _Child:
     def __init__(self, process: Any, to_child: socket.socket) -> None:
         self.process, self.channel = process, to_child
-        self.jobs: deque[tuple[BatchJob, SharedBlock]] = deque()  # sent, and not yet answered
+        self.jobs: deque[BatchJob] = deque()  # sent, and not yet answered
         self.has_died = False
 
 
 class Processes:
     """Jobs go to the children in turn, so a child's copy of a dataset sees the same in each run."""
 
-    def __init__(self, pipeline: Pipeline, consumer: Consumer, spare_pools: list[Any]) -> None:
-        """A complete pass leaves its shared memory in `spare_pools`, for the loader's next."""
+    def __init__(self, pipeline: Pipeline, consumer: Consumer) -> None:
         plan = pipeline.plan
         self.ahead = plan.workers * plan.prefetch
         self._context: Any = multiprocessing.get_context(plan.start_method)
-        self._pipeline, self._consumer, self._spare_pools = pipeline, consumer, spare_pools
+        self._pipeline, self._consumer = pipeline, consumer
         self._process = os.getpid()
         self._children: list[_Child] = []
         self._submitted: JobQueue = SimpleQueue()
         self._sender = Crew(pipeline, consumer)
         self._receiver: threading.Thread | None = None
-        self._sending = threading.Lock()  # held while the sender uses a socket or the pool
-        self._keeps_pool = False
-        self._pool: BlockPool | None = None
+        self._sending = threading.Lock()  # held while the sender uses a socket
+        pin = functools.partial(_pin, plan.gpus[0].id) if plan.only_gpus else None
+        self._blocks: BlockReader | None = BlockReader(self.ahead, pin, private=True)
+        self._backend = _backends.active
         # Only the consumer's thread may seed the global generators for an iterable.
         reads_inline = pipeline.reader is not None and plan.isolate_random
         self._inline = Inline(pipeline, consumer) if reads_inline else None
@@ -72,12 +81,11 @@ class Processes:
     def start(self) -> None:
         pipeline, plan = self._pipeline, self._pipeline.plan
         running.add(self)
-        self._pool = self._take_pool()
         libraries = [name for name in ("numpy", "torch") if sys.modules.get(name) is not None]
         setup = child.Setup(
             pipeline.cursor.seed,
             pipeline.cursor.epoch,
-            plan.prefetch,
+            plan.only_gpus,
             libraries,
             self._consumer.no_grad,
         )
@@ -99,10 +107,9 @@ class Processes:
         else:
             job.set() if has_ended else self._submitted.put(job)
 
-    def stop(self, complete: bool) -> None:
+    def stop(self) -> None:
         if self._process != os.getpid() or sys.is_finalizing():
             return
-        self._keeps_pool = complete
         self._pipeline.stopped.set()
         for each in self._children:
             messages.end(each.channel)
@@ -114,23 +121,18 @@ class Processes:
         else:
             wait_for_threads([self._receiver], 5 * child.GRACE)
 
-    def _take_pool(self) -> BlockPool:
-        with contextlib.suppress(IndexError):
-            pool: BlockPool = self._spare_pools.pop()
-            if pool.process == self._process:  # a forked loader must not share its parent's
-                return pool
-        plan = self._pipeline.plan
-        return BlockPool(plan.gpus if plan.only_gpus else [])
-
     def _start_child(self, setup: child.Setup) -> None:
-        parcel = pickling.Parcel(self._pipeline.recipe)
+        plan, recipe = self._pipeline.plan, self._pipeline.recipe
+        if plan.start_method == "fork" and library_of(type(recipe.data)) in ("jax", "jaxlib"):
+            # JAX hangs in a forked process, so its array is read here.
+            recipe = recipe._replace(data=import_numpy().asarray(recipe.data))
+        code = CodeMessage(recipe)
         with _ctrl_c_deferred(), contextlib.ExitStack() as stack:
             to_child, to_parent = socket.socketpair()
             stack.callback(to_parent.close)
-            stack.callback(parcel.close)
+            stack.callback(code.close)
             to_child.setblocking(True)
-            plan = self._pipeline.plan
-            args = to_parent, parcel, setup, plan.context if plan.start_method == "fork" else None
+            args = to_parent, code, setup, plan.context if plan.start_method == "fork" else None
             name = f"devicestack-loader-{len(self._children)}"
             process = self._context.Process(target=child.main, name=name, args=args, daemon=True)
             self._children.append(_Child(process, to_child))
@@ -158,13 +160,12 @@ class Processes:
             raise error from cause
         pipeline.drop_items(job)
         with self._sending:
-            if self._pool is None:  # the pass has ended
+            if not self._children:  # the epoch has ended
                 return
-            worker = job.number % len(self._children)
-            each, block = self._children[worker], self._pool.take(worker)
-            each.jobs.append((job, block))
+            each = self._children[job.number % len(self._children)]
+            each.jobs.append(job)
             with contextlib.suppress(ConnectionError):  # the receiver reports a death
-                messages.send(each.channel, request, block.number, block.file.fileno())
+                messages.send(each.channel, request)
         if each.has_died:
             self._report_death(each)
 
@@ -194,7 +195,7 @@ class Processes:
                         # It has died. What it sent can still be read, and then the channel's end.
                         selector.unregister(key.fileobj)
                         messages.end(each.channel)
-                    elif (message := messages.receive(each.channel)) and not stopped.finished:
+                    elif message := messages.receive(each.channel):
                         self._finish(each, message)
                     elif not stopped.finished:
                         selector.unregister(key.fileobj)
@@ -204,35 +205,36 @@ class Processes:
         stopped.block(None)
 
     def _finish(self, each: _Child, message: messages.Message) -> None:
-        assert self._pool is not None
-        job, block = each.jobs.popleft()
+        assert self._blocks is not None
+        job = each.jobs.popleft()
         try:
-            filled, is_pinned = self._pool.open(block, message.number, self.ahead)
-            reply: child.Reply = pickling.loads(message.payload, filled)
+            payload, layout = pickle.loads(message.payload)
+            opened = self._blocks.open(layout, message.descriptor)
+            reply: child.Reply = pickle.loads(payload, buffers=opened.buffers)
             if reply.error is not None:
                 job.fail(reply.error.unpack())
                 return
             job.failures = tuple((row, at, sent.unpack()) for row, at, sent in reply.failures)
             reading, job.transforming, job.collating, job.cpu = reply.seconds
             job.reading += reading
-            pinned = PinnedArrays(filled if is_pinned else None)
+            pinned = PinnedArrays(opened.pinned)
             self._pipeline.pin(job, list(map(split.leaves_of, reply.shares)), pinned)
         except Exception as error:
             job.fail(error)
         else:
-            del filled, reply, pinned  # the block must come back as soon as the batch is dropped
+            del opened, reply, pinned  # the block must come back as soon as the batch is dropped
             job.set()
 
     def _report_death(self, each: _Child) -> None:
         status = each.process.exitcode
         if status is None or status >= 0:
-            end, cure = f"exited with status {status}", _EXITED
+            end, fix = f"exited with status {status}", _EXITED
         else:
             name = {int(each): each.name for each in signal.Signals}.get(-status, str(-status))
-            end, cure = f"was killed by {name}", _CURES.get(name, "Pass workers=0 to debug it.")
+            end, fix = f"was killed by {name}", _FIXES.get(name, "Pass workers=0 to debug it.")
         for job in _unanswered(each):
             doing = f"while it had {named(job.samples)} of epoch {self._pipeline.cursor.epoch}"
-            job.fail(RuntimeError(f"A worker process of DeviceLoader {end} {doing}. {cure}"))
+            job.fail(RuntimeError(f"A worker process of DeviceLoader {end} {doing}. {fix}"))
 
     def _clean_up(self) -> None:
         """Every channel has been ended, which tells the children to leave."""
@@ -243,22 +245,34 @@ class Processes:
             process.join()
         with self._sending:
             children, self._children = self._children, []
-            pool, self._pool = self._pool, None
         for each in children:
             each.channel.close()
             each.jobs.clear()
             each.process = None  # which closes its pipes
-        if pool is not None:
-            pool.reclaim()
-            if self._keeps_pool:
-                self._spare_pools[:] = [pool]
+        if self._blocks is not None and self._backend is _backends.active:
+            for gpu in self._pipeline.plan.gpus if self._blocks.is_lending else ():
+                with on_gpu(gpu.id) as memory:
+                    memory.release(wait=True)  # an unfinished copy would keep its block
+        self._blocks = None
+
+
+def _pin(gpu: int, address: int, size: int) -> Callable[[], None] | None:
+    backend = _backends.active
+
+    def unpin() -> None:
+        if backend is _backends.active:
+            with contextlib.suppress(DeviceUnavailableError), on_gpu(gpu) as memory:
+                memory.unregister(address)
+
+    with on_gpu(gpu) as memory:
+        return unpin if memory.register(address, size) else None
 
 
 def _unanswered(each: _Child) -> Iterator[BatchJob]:
     """Takes them off the child's list. The sender and the receiver may both be doing so."""
     with contextlib.suppress(IndexError):
         while True:
-            yield each.jobs.popleft()[0]
+            yield each.jobs.popleft()
 
 
 @contextlib.contextmanager

@@ -1,101 +1,31 @@
-"""How the user's code, batches and errors cross between processes.
-
-PyTorch teaches `multiprocessing` to send tensors through `/dev/shm`, which may be tiny. So tensors
-go as NumPy's arrays here, and only those that the user has shared stay shared.
-"""
+"""How the user's code and errors cross between processes. Batches cross through `_transport`."""
 
 from __future__ import annotations
 
 import contextlib
-import io
-import itertools
 import os
 import pickle
-import sys
 import traceback
-from collections.abc import Iterable
 from multiprocessing import reduction
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ...._arrays.find_kind import of_library
-from ...._checks import import_numpy
 from ...._errors import type_name
-from ...batch.collate import has_numbers
-from .blocks import SMALL, Arena, new_file
-
-_PROTOCOL = 5
+from ...._transport.pickling import Pickler
+from ...._transport.shared_memory import new_file
 
 
-def _tensor_parts(value: Any) -> tuple[Any, str | None] | None:
-    """An ordinary tensor's `host_view`. None for any other value."""
-    torch = sys.modules.get("torch")
-    if torch is None or type(value) is not torch.Tensor or value.requires_grad or vars(value):
-        return None
-    is_dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
-    return of_library("torch").host_view(value) if is_dense and value.is_cpu else None
+class _CodePickler(Pickler):
+    """A tensor that the user has put in shared memory stays shared. Any other is copied."""
+
+    def reduce_array(self, value: Any) -> Any:
+        return NotImplemented  # a dataset's array stays read-only, and is not copied first
+
+    def reduce_tensor(self, value: Any) -> Any:
+        has_storage = getattr(value, "layout", None) in (None, self.tensors.torch.strided)
+        return NotImplemented if has_storage and value.is_shared() else super().reduce_tensor(value)
 
 
-def _tensor_from_parts(array: Any, dtype: str | None) -> Any:
-    return of_library("torch").adopt(array, dtype)
-
-
-class _BatchPickler(pickle.Pickler):
-    """Leaves the large arrays among `leaves` in the arena's block, and pickles where they lie."""
-
-    def __init__(self, file: IO[bytes], arena: Arena | None, leaves: Iterable[Any]) -> None:
-        # The block is the one buffer that travels beside the pickle. This stands for it.
-        self._block = block = pickle.PickleBuffer(bytearray(1))
-        super().__init__(file, _PROTOCOL, buffer_callback=lambda buffer: buffer is not block)
-        self._arena, self._leaves = arena, {id(leaf): leaf for leaf in leaves}
-
-    def reducer_override(self, value: Any) -> Any:
-        is_leaf = id(value) in self._leaves
-        if (parts := _tensor_parts(value)) is not None:
-            if is_leaf:
-                self._leaves[id(parts[0])] = parts[0]
-            return _tensor_from_parts, parts
-        numpy, arena = sys.modules.get("numpy"), self._arena
-        if not is_leaf or arena is None or numpy is None or type(value) is not numpy.ndarray:
-            return NotImplemented
-        if value.nbytes < SMALL or not has_numbers(value.dtype):
-            return NotImplemented
-        if arena.offset_of(value) is None:
-            value, original = arena.allocate(value.shape, value.dtype), value
-            value[...] = original
-        return _in_block, (self._block, arena.offset_of(value), value.shape, value.dtype)
-
-
-def _in_block(block: Any, offset: int, shape: tuple[int, ...], dtype: Any) -> Any:
-    return import_numpy().ndarray(shape, dtype, block, offset)
-
-
-def dumps(value: Any, arena: Arena | None = None, leaves: Iterable[Any] = ()) -> bytes:
-    _BatchPickler(file := io.BytesIO(), arena, leaves).dump(value)
-    return file.getvalue()
-
-
-def loads(payload: bytearray, block: Any = None) -> Any:
-    return pickle.loads(payload, buffers=itertools.repeat(block))
-
-
-class _CodePickler(pickle.Pickler):
-    """Pickles as `multiprocessing` does, so a dataset may hold its locks and shared values."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, _PROTOCOL)
-        self.dispatch_table = reduction.ForkingPickler(io.BytesIO()).dispatch_table
-
-    def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or not (torch.is_tensor(value) or torch.is_storage(value)):
-            return NotImplemented
-        if getattr(value, "layout", torch.strided) == torch.strided and value.is_shared():
-            return NotImplemented
-        parts = _tensor_parts(value)
-        return value.__reduce_ex__(_PROTOCOL) if parts is None else (_tensor_from_parts, parts)
-
-
-class Parcel:
+class CodeMessage:
     """Takes the user's code to one child. A fork inherits it, and otherwise it is pickled.
 
     The pickle goes in a file of its own. The parent then need not wait for each child's imports in
@@ -106,7 +36,7 @@ class Parcel:
         self._contents, self._file = contents, file
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._file = new_file()
+        self._file = open(new_file(), "r+b")
         try:
             _CodePickler(self._file).dump(self._contents)
         except Exception as error:
@@ -117,7 +47,7 @@ class Parcel:
                 "(functools.partial(open, path)). Or pass processes='fork', which pickles nothing."
             ) from error
         self._file.seek(0)
-        return Parcel, (None, reduction.DupFd(self._file.fileno()))
+        return CodeMessage, (None, reduction.DupFd(self._file.fileno()))
 
     def close(self) -> None:
         """The parent calls it once the child has started."""

@@ -21,7 +21,7 @@ from ..order.progress import Progress
 from ..plan import Plan
 from ..warning import warn_caller
 from ..workers.pipeline import Consumer, Workers
-from .staging import Staged, deliver
+from .staging import Staged, TensorCopiers, deliver
 from .stats import Stats
 
 _COPIES_AHEAD = 2
@@ -41,12 +41,12 @@ class Start(NamedTuple):
     checks_draws: bool  # whether to warn if the first batch draws from a global generator
 
 
-class Pass:
+class EpochIterator:
     """An iterator, sync and async, for any number of consumers. It starts at its first `next`."""
 
     _on_delivery: Callable[[Progress], None]
 
-    def __init__(self, plan: Plan, begin: Callable[[Pass, Consumer], Start]) -> None:
+    def __init__(self, plan: Plan, begin: Callable[[EpochIterator, Consumer], Start]) -> None:
         self._plan = plan
         self._begin = begin
         self._progress, self._stats = Progress(0, 0), Stats()
@@ -57,6 +57,7 @@ class Pass:
         self._end: int | None = None
         self._window: deque[BatchJob] = deque()
         self._staged: dict[int, Staged] = {}
+        self._copiers = TensorCopiers()
         self._skips: Skips | None = None
         self._generators: dict[str, object] = {}  # as they were before the first batch
         self._lock = threading.RLock()  # nobody waits for a worker while holding it
@@ -116,7 +117,7 @@ class Pass:
         self._closed = True
         self._drop_jobs()  # first, because their batches may lie in the workers' memory
         if (workers := self._workers) is not None:
-            workers.stop(self._progress.complete)
+            workers.stop()
             self._workers = None  # last, so that a stop which Ctrl-C cuts short is made again
 
     def _drop_jobs(self) -> None:
@@ -125,6 +126,7 @@ class Pass:
         for job in list(window):
             job.set()  # wakes a consumer that waits in another thread
         self._staged.clear()
+        self._copiers.clear()  # each waits for its copies as it is dropped
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # by then this module's names may be gone, `sys` among them
@@ -160,7 +162,7 @@ class Pass:
                 except Exception as error:
                     self._window.append(self._failed(error))
                 if self._closed:  # by another thread, which may have come before `start`
-                    workers.stop(False)
+                    workers.stop()
             self._stats.waiting += perf_counter() - self._began
             self._started = True
 
@@ -290,14 +292,14 @@ class Pass:
                 return [deliver(share, plan.convert) for share in shares]
             return deliver(shares[0], plan.convert)
         began = perf_counter()
-        current = staged.pop(job.number, None) or Staged(shares)
+        current = staged.pop(job.number, None) or Staged(shares, self._copiers)
         current.start()
         for ahead in itertools.islice(self._window, 1, 1 + _COPIES_AHEAD):
             if not ahead.finished or not ahead.shares:
                 break
             if ahead.number not in staged:
                 with contextlib.suppress(Exception):  # memory is short: it is tried again in turn
-                    staged.setdefault(ahead.number, Staged(ahead.shares)).start()
+                    staged.setdefault(ahead.number, Staged(ahead.shares, self._copiers)).start()
         results = current.deliver(plan.convert)
         self._stats.copying += perf_counter() - began
         return results if plan.splits else results[0]
