@@ -18,8 +18,7 @@ from .loops import steps
 
 def start_on_gpu_0():
     """CuPy, and how many GPUs are simulated, if this is a rehearsal."""
-    if rehearsal := support.rehearsed_gpus():
-        support.simulate(rehearsal)
+    rehearsal = support.rehearse()
     ds.set_default_device(0)
     import cupy
 
