@@ -103,20 +103,22 @@ def spdl(batches):
 
 
 def compare(title, items, contestants):
-    def one_pass(make):
+    def one_epoch(make):
         delivered = sum(len(batch) for batch in make(Batches(items)))
         assert delivered == len(items), (make.__name__, delivered)
 
-    times = race({make.__name__: call(lambda m=make: one_pass(m)) for make in contestants}, 11)
+    times = race({make.__name__: call(lambda m=make: one_epoch(m)) for make in contestants}, 11)
     per_item = {name: [each / len(items) for each in found] for name, found in times.items()}
     report(f"{title}, for each item", per_item, "us", speed=True)
 
 
-def passes(title, length, contestants):
-    def one_pass(make):
+def epochs(title, length, contestants):
+    def one_epoch(make):
         assert sum(1 for _ in make()) == length // BATCH
 
-    times = race({name: call(lambda m=make: one_pass(m)) for name, make in contestants.items()}, 11)
+    times = race(
+        {name: call(lambda m=make: one_epoch(m)) for name, make in contestants.items()}, 11
+    )
     report(
         f"{title}, for each item",
         {n: [t / length for t in ts] for n, ts in times.items()},
@@ -146,7 +148,7 @@ def sources():
         )
     if optional("torchdata"):
         contestants["torchdata_nodes"] = lambda: torchdata_nodes(lists)
-    passes("Trivial items with collate=list", length, contestants)
+    epochs("Trivial items with collate=list", length, contestants)
 
     array = numpy.random.default_rng(0).random((length, 8))
     contestants = {"devicestack": lambda: ds.DeviceLoader(array, shuffle=True, **options)}
@@ -157,13 +159,13 @@ def sources():
             )
             for n in (WORKERS, 0)
         }
-        passes("A shuffled NumPy array", length, theirs | contestants)
+        epochs("A shuffled NumPy array", length, theirs | contestants)
     if pandas := optional("pandas"):
         frame = pandas.DataFrame(array)
         contestants["the same, as a data frame"] = lambda: ds.DeviceLoader(
             frame, shuffle=True, **options
         )
-        passes("A shuffled array of 8 columns", length, contestants)
+        epochs("A shuffled array of 8 columns", length, contestants)
 
 
 def main():

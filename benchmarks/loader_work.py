@@ -59,12 +59,12 @@ def torchdata(source):
 
 
 def compare(title, source, loaders, rounds=9, batch_size=BATCH):
-    """Whole passes, the start of their threads or processes included."""
+    """Whole epochs, the start of their threads or processes included."""
 
-    def one_pass(loader):
+    def one_epoch(loader):
         assert sum(1 for _ in loader) == len(source) // batch_size
 
-    times = race({name: call(lambda x=x: one_pass(x)) for name, x in loaders.items()}, rounds)
+    times = race({name: call(lambda x=x: one_epoch(x)) for name, x in loaders.items()}, rounds)
     each = {name: [one / len(source) for one in found] for name, found in times.items()}
     report(f"{title}, for each sample", each, "us", speed=True)
 
@@ -157,8 +157,8 @@ def isolation():
         compare(f"Samples that are only {name}", source, loaders, 5)
 
 
-def one_batch_passes():
-    """What is paid once for each pass."""
+def one_batch_epochs():
+    """What is paid once for each epoch."""
     source = Dataset(BATCH, abs)
     loaders = {
         "DataLoader, 2 processes": theirs(source, 2),
@@ -166,11 +166,11 @@ def one_batch_passes():
         "devicestack, default settings": ours(source),
     }
     times = race({name: call(lambda x=x: list(x)) for name, x in loaders.items()}, 15)
-    report("A pass of one batch", times, "ms")
+    report("An epoch of one batch", times, "ms")
 
 
 def batch_time(frame):
-    """A contestant that gives the seconds for a shuffled batch, once the pass has begun."""
+    """A contestant that gives the seconds for a shuffled batch, once the epoch has begun."""
     count, loader = size(300, 2), ours(frame, workers=0, shuffle=True)
 
     def measure():
@@ -217,7 +217,7 @@ def frames():
             found = {name: read(path) for name, path in paths.items()}
             times = race({name: batch_time(frame) for name, frame in found.items()}, 9)
             report(f"A batch of a {library} frame read from Parquet", times, "us", speed=True)
-            print("  Memory for a pass:", *(f"{memory(x) >> 10} KiB" for x in found.values()))
+            print("  Memory for an epoch:", *(f"{memory(x) >> 10} KiB" for x in found.values()))
 
 
 NEEDS = {
@@ -227,7 +227,7 @@ NEEDS = {
     large_samples: [],
     tensor_dataset: [],
     isolation: [],
-    one_batch_passes: [],
+    one_batch_epochs: [],
     frames: ["pyarrow", "polars", "pandas"],
 }
 

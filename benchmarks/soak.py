@@ -157,7 +157,7 @@ def leases(cupy, machine):
     )
 
 
-def passes(cupy, machine, **where):
+def epochs(cupy, machine, **where):
     chance, broken, width = random.Random(0), [None], 2048
     pool = cupy.get_default_memory_pool()
 
@@ -193,7 +193,7 @@ def passes(cupy, machine, **where):
     streams, pinned, pooled = (last - early for last, early in zip(held[-1], held[1], strict=True))
     batch_bytes = 4 * width * 8
     verdict(
-        f"{size(100, 5) * ROUNDS:,} loader passes with breaks and errors, {next(iter(where))}=True",
+        f"{size(100, 5) * ROUNDS:,} loader epochs with breaks and errors, {next(iter(where))}=True",
         **facts,
         threads_left=(threading.active_count() - 1, 0),
         processes_left=(left[-1][0], 0),
@@ -211,7 +211,7 @@ def data_frame(length):
 
 
 def scaling(kind, **where):
-    def one_pass(length, traced):
+    def one_epoch(length, traced):
         loader = ds.DeviceLoader(kind(length), batch_size=32, shuffle=True, **where)
         if traced:
             tracemalloc.start()
@@ -222,13 +222,13 @@ def scaling(kind, **where):
         return peak - 8 * length if traced else seconds
 
     small = size(20_000 if where else 200_000, 2000)  # a process takes longer over each batch
-    one_pass(small, False)
-    ratio = min(one_pass(10 * small, False) for _ in "abc") / min(
-        one_pass(small, False) for _ in "abc"
+    one_epoch(small, False)
+    ratio = min(one_epoch(10 * small, False) for _ in "abc") / min(
+        one_epoch(small, False) for _ in "abc"
     )
-    growth = one_pass(10 * small, True) - one_pass(small, True)
+    growth = one_epoch(10 * small, True) - one_epoch(small, True)
     verdict(
-        f"A shuffled pass of {10 * small:,} items against {small:,}: {kind.__name__} {where or ''}",
+        f"Shuffling {10 * small:,} items against {small:,}: {kind.__name__} {where or ''}",
         time_ratio=(ratio, size(15, 1000)),
         extra_bytes_beyond_the_index=(growth, 100_000),
     )
@@ -245,8 +245,8 @@ def main():
         tasks(cupy, module)
     new_streams(cupy, machine)
     leases(cupy, machine)
-    passes(cupy, machine, thread_safe=True)
-    passes(cupy, machine, processes="fork")
+    epochs(cupy, machine, thread_safe=True)
+    epochs(cupy, machine, processes="fork")
     for kind in (range, numpy.arange, *([data_frame] if optional("pandas") else [])):
         scaling(kind)
     scaling(range, processes="fork")

@@ -71,7 +71,7 @@ def test_resumed_training_equals_an_unbroken_run(computing_gpus):
     [
         ("deblur", "scipy", "error fell"),
         ("framework", "numpy", "loss fell"),
-        ("train", "tqdm", "limits this pass"),
+        ("train", "tqdm", "limits this epoch"),
     ],
 )
 def test_example_runs_as_a_program(name, needs, words):

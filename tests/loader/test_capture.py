@@ -77,7 +77,7 @@ def test_workers_load_during_it(capturing, options, made_on):
 
 
 @pytest.mark.parametrize("processes", [False, "fork"])
-def test_pass_ends_during_it(cupy_gpus, capturing, processes):
+def test_epoch_ends_during_it(cupy_gpus, capturing, processes):
     """Ending waits for unfinished copies, and unpins the workers' shared memory."""
     data = numpy.repeat(numpy.arange(9), WIDTH).reshape(9, WIDTH)
     with ds.device(0, stream=cupy_gpus.module.cuda.Stream(non_blocking=True)):

@@ -95,7 +95,7 @@ def test_programs_set_epoch_is_never_overruled(kind, role):
 
 
 @pytest.mark.parametrize("role", ["source", "sampler"])
-def test_first_pass_keeps_the_epoch_that_it_finds(role):
+def test_first_epoch_keeps_the_epoch_that_it_finds(role):
     class Fresh:  # no loader has seen this class, and nothing shows its epoch
         def set_epoch(self, epoch):
             self.order = [epoch] * 2

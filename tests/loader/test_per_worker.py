@@ -43,7 +43,7 @@ def test_per_worker_as_the_source(workers):
     assert set(loader) == {7}
 
 
-def test_assignment_to_a_stand_in_is_refused_and_changes_nothing():
+def test_assignment_to_a_proxy_is_refused_and_changes_nothing():
     source = ds.per_worker(Shifted)
     with pytest.raises(AttributeError, match=r"'epoch'.*inside the factory"):
         source.epoch = 3
@@ -52,7 +52,7 @@ def test_assignment_to_a_stand_in_is_refused_and_changes_nothing():
     assert (source.epoch, set(DeviceLoader(source))) == (0, {0})
 
 
-def test_stand_in_as_the_source_runs_on_every_worker():
+def test_proxy_as_the_source_runs_on_every_worker():
     both = threading.Barrier(2)
     source = ds.per_worker(lambda: Dataset(lambda self, index: both.wait(WAIT)))
     assert sorted(DeviceLoader(source, sampler=range(2), workers=2)) == [0, 1]
@@ -74,7 +74,7 @@ def test_each_thread_opens_its_own_and_closes_it_when_it_ends():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_each_object_of_a_stand_in_gets_the_programs_whole_set_epoch_once(workers):
+def test_each_object_of_a_proxy_gets_the_programs_whole_set_epoch_once(workers):
     class Logged(Dataset):
         calls = ""
 
@@ -87,12 +87,12 @@ def test_each_object_of_a_stand_in_gets_the_programs_whole_set_epoch_once(worker
     assert set(loader) == {"3/10"}
 
 
-def test_per_worker_passes_everything_on_and_pickles():
-    stand_in = ds.per_worker(dict)
-    stand_in["a"] = 1
-    assert ("a" in stand_in, list(stand_in), stand_in.get("a"), bool(stand_in)) == (1, ["a"], 1, 1)
-    assert len(pickle.loads(pickle.dumps(stand_in))) == len(copy.deepcopy(stand_in)) == 0
-    assert b"_loader" not in pickle.dumps(stand_in)
+def test_per_worker_forwards_everything_and_pickles():
+    proxy = ds.per_worker(dict)
+    proxy["a"] = 1
+    assert ("a" in proxy, list(proxy), proxy.get("a"), bool(proxy)) == (1, ["a"], 1, 1)
+    assert len(pickle.loads(pickle.dumps(proxy))) == len(copy.deepcopy(proxy)) == 0
+    assert b"_loader" not in pickle.dumps(proxy)
     (shifted := ds.per_worker(Shifted)).set_epoch(4)
     assert copy.deepcopy(shifted)[0] == 4
     with ds.per_worker(io.BytesIO) as file:
@@ -123,19 +123,19 @@ def test_set_epoch_that_the_program_calls_through_another_method():
         assert set(loader) == {epoch}
 
 
-def test_set_epoch_that_a_source_passes_on_to_its_stand_in():
+def test_set_epoch_that_a_source_forwards_to_its_proxy():
     loader = DeviceLoader(Wrapper(ds.per_worker(Shifted)))
     assert [set(loader), set(loader)] == [{0}, {1}]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_loader_over_a_stand_in_as_the_source_of_another(workers):
+def test_loader_over_a_proxy_as_the_source_of_another(workers):
     loader = DeviceLoader(DeviceLoader(ds.per_worker(Shifted), workers=workers))
     assert [set(loader) for _ in range(3)] == [{0}, {1}, {2}]
 
 
 @pytest.mark.parametrize("is_source", [True, False])
-def test_worker_that_is_slow_to_open_gets_no_epoch_from_after_its_pass_began(is_source):
+def test_worker_that_is_slow_to_open_gets_no_epoch_from_after_its_epoch_began(is_source):
     built, building, changed = [], threading.Event(), threading.Event()
 
     def build():

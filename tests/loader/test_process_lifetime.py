@@ -1,4 +1,4 @@
-"""Errors in worker processes, and what is left when a pass or its program ends."""
+"""Errors in worker processes, and what is left when an epoch or its program ends."""
 
 import asyncio
 import ctypes
@@ -39,7 +39,7 @@ def nothing_is_left():
     def count():
         return resources(), sum(t.name.startswith("devicestack") for t in threading.enumerate())
 
-    list(forked([0]))  # the first pass imports what it needs
+    list(forked([0]))  # the first epoch imports what it needs
     before = count()
     yield
     eventually(
@@ -117,7 +117,7 @@ def test_worker_that_dies_is_named_in_its_place(nothing_is_left, act, text):
     assert (seen, "samples 6, 7 of epoch 0" in str(caught.value)) == ([0, 2, 4], True)
 
 
-def test_worker_that_enters_a_gpu_scope_gets_the_cure(gpus):
+def test_worker_that_enters_a_gpu_scope_gets_the_fix(gpus):
     gpus.landed()
     with pytest.raises(ds.DeviceUnavailableError, match=r"worker process.*Return host arrays"):
         list(forked([0], transform=on_gpu, on_error="skip"))
@@ -219,7 +219,7 @@ def test_workers_end_with_their_program(method, ending):
     eventually(lambda: not any(map(is_running, workers)))
 
 
-def test_ctrl_c_while_a_pass_ends_leaves_no_thread_and_no_child():
+def test_ctrl_c_while_an_epoch_ends_leaves_no_thread_and_no_child():
     script = """
         import multiprocessing, sys, threading, devicestack as ds
         def interrupt(frame, event, _):

@@ -112,7 +112,7 @@ def test_iterable_is_read_here_and_transformed_there():
     assert len(set(workers) - {os.getpid()}) == 2
 
 
-def test_each_worker_has_its_own_copy_as_it_was_when_the_pass_began():
+def test_each_worker_has_its_own_copy_as_it_was_when_the_epoch_began():
     class Counting:
         calls = 0
 

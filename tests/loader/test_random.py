@@ -101,7 +101,7 @@ def test_seeding_in_a_sample_works_and_leaves_the_programs_generators_alone(way)
 
 
 @seeded_ways
-def test_program_draws_its_own_numbers_during_a_pass_and_nothing_is_replaced(way):
+def test_program_draws_its_own_numbers_during_an_epoch_and_nothing_is_replaced(way):
     def functions():
         return [*vars(random).values(), *vars(numpy.random).values(), imported_early, rand]
 
@@ -115,7 +115,7 @@ def test_program_draws_its_own_numbers_during_a_pass_and_nothing_is_replaced(way
         assert (untouched, random.random()) == (True, own.random())
 
 
-def test_compilers_that_know_the_random_functions_work_during_a_pass():
+def test_compilers_that_know_the_random_functions_work_during_an_epoch():
     installed("numba"), installed("torch")
     script = """
         import random, numba, torch, devicestack as ds

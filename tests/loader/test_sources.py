@@ -225,7 +225,7 @@ def test_set_epoch_is_passed_on_unless_the_program_does_it(role):
         return DeviceLoader(each) if role == "source" else DeviceLoader(range(99), sampler=each)
 
     shared = Reshuffling()
-    for found in (0, 2):  # a new loader's first pass keeps the epoch that it finds
+    for found in (0, 2):  # a new loader's first epoch keeps the epoch that it finds
         loader = make(shared)
         assert [list(loader) for _ in range(3)] == [[found], [1], [2]]
     for epochs in ([0, 10, 20, 20], [5, 6, 0]):

@@ -38,7 +38,7 @@ def stall_copies(gpus):
 
 
 def settled(loader):
-    """A pass whose workers finish all that they may before each `next`, so copies run ahead."""
+    """An epoch whose workers finish all that they may before each `next`, so copies run ahead."""
     running = iter(loader)
     while True:
         for job in running._window:
@@ -106,7 +106,7 @@ def test_copy_that_nobody_reads_does_not_land_in_reused_memory(cupy, ending):
     loader.close()
 
 
-def test_pass_that_is_collected_with_its_consumers_stream(cupy):
+def test_epoch_that_is_collected_with_its_consumers_stream(cupy):
     cycle = [cupy.cuda.Stream(non_blocking=True)]
     with cycle[0]:
         cycle += [cycle, settled(DeviceLoader(rows(9), batch_size=1, device=0))]
@@ -173,7 +173,7 @@ def test_pinned_memory_and_pool_stay_flat(simulated):
     assert sizes[1] - sizes[0] <= 12 * 4096
 
 
-def test_out_of_memory_arrives_in_its_place_and_the_next_pass_works(simulated):
+def test_out_of_memory_arrives_in_its_place_and_the_next_epoch_works(simulated):
     cupy, pool = simulated.module, simulated.module.get_default_memory_pool()
     loader = DeviceLoader([numpy.full(1 << 18, n) for n in range(5)], device=3)
     gc.collect()

@@ -125,7 +125,7 @@ def test_record_stream_protects_a_batch(torch_cuda):
 
     side = torch.cuda.Stream(0)
     loader = DeviceLoader(rows(12).astype("f"), batch_size=1, device=0, arrays="torch")
-    # The first pass loads kernels, which can synchronise and so hide a fault.
+    # The first epoch loads kernels, which can synchronise and so hide a fault.
     assert [read_late(loader), read_late(loader)] == [list(range(1, 13))] * 2
 
 

@@ -95,7 +95,7 @@ def test_state_of_another_loader_is_refused_and_changes_nothing(change):
     assert loader.state_dict() == before
 
 
-def test_state_is_that_of_the_pass_that_delivered_last():
+def test_state_is_that_of_the_epoch_that_delivered_last():
     first, second = (DeviceLoader(range(8), batch_size=2, shuffle=True, seed=0) for _ in "ab")
     running = iter(first)
     next(running), next(iter(first)), next(running)  # a peek in mid-epoch

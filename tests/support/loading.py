@@ -1,4 +1,4 @@
-"""Datasets for the loader's tests, and what a pass over them gives and leaves."""
+"""Datasets for the loader's tests, and what an epoch over them gives and leaves."""
 
 import gc
 import importlib

@@ -1,4 +1,4 @@
-"""`DeviceLoader`, the public class. It checks its arguments, and puts each pass together."""
+"""`DeviceLoader`, the public class. It checks its arguments, and sets up each epoch."""
 
 from __future__ import annotations
 
@@ -254,7 +254,7 @@ class DeviceLoader(Generic[Batch]):
             auto_shard=fixed_shard is None,
         )
         self._batch_size = None if batch_size is None else size
-        self._checks_draws = seed is not None  # only the first pass does
+        self._checks_draws = seed is not None  # only the first epoch does
         self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
         self._batch_sampler: Callable[[], trainers.BatchSampler | None] | None = None
         self._stats = Stats()
@@ -263,7 +263,7 @@ class DeviceLoader(Generic[Batch]):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the pass that delivered last, or the one that was set or loaded since."""
+        """The epoch of the latest batch, or the epoch that was set or loaded since."""
         return self._schedule.current.epoch
 
     @property
@@ -273,7 +273,7 @@ class DeviceLoader(Generic[Batch]):
 
     @property
     def stats(self) -> Stats:
-        """Where the latest pass spent its time. Printing it says what limits the pass."""
+        """Where the latest epoch spent its time. Printing it says what limits the epoch."""
         return self._stats
 
     # Training scripts read these three from a `DataLoader`. A subclass may still assign them.
@@ -319,14 +319,14 @@ class DeviceLoader(Generic[Batch]):
         return trainers.refuse_to_collate if partner is None else partner.collate_fn()
 
     def set_epoch(self, n: int, start: int = 0) -> None:
-        """Choose the next pass.
+        """Choose the epoch of the next iteration.
 
         Parameters
         ----------
         n : int
-            Its epoch. Naming the epoch of a state that was just loaded keeps that state's place.
+            Naming the epoch of a state that was just loaded keeps that state's position.
         start : int
-            The batch at which it begins. A shuffled loader then needs the first run's `seed`, and
+            The batch to begin with. A shuffled loader then needs the first run's `seed`, and
             warns if it has drawn its own.
 
         Raises
@@ -347,7 +347,7 @@ class DeviceLoader(Generic[Batch]):
         return self._schedule.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass deliver exactly the batches that were not yet delivered.
+        """Make the next iteration deliver exactly the batches that were not yet delivered.
 
         Parameters
         ----------
@@ -360,15 +360,15 @@ class DeviceLoader(Generic[Batch]):
         ValueError
             If it is damaged, or from a loader with another length, batch size, shard or order.
             Nothing has changed then. The length of a source that has `set_epoch` may depend on the
-            epoch, so it is checked when the pass begins.
+            epoch, so it is checked when the epoch begins.
         """
-        place, seed = self._schedule.check_state(state)
-        if self._schedule.rewinds_source(place):
-            self.close()  # no pass may be reading the source meanwhile
-        self._schedule.restore(place, seed)
+        position, seed = self._schedule.check_state(state)
+        if self._schedule.rewinds_source(position):
+            self.close()  # no iterator may be reading the source meanwhile
+        self._schedule.restore(position, seed)
 
     def close(self) -> None:
-        """End every pass that is under way, and free its workers' memory. A new pass may follow."""
+        """End every iteration that is under way, and its workers. A new one may follow."""
         for each in list(self._iterators):
             each.close()
 
@@ -396,19 +396,19 @@ class DeviceLoader(Generic[Batch]):
         return self._schedule.plan
 
     def _begin(self, new: EpochIterator, consumer: Consumer, inline: bool = False) -> Start:
-        """Take the next epoch, for a pass that is at its first `next()`."""
-        place, cursor = self._schedule.begin()
+        """Take the next epoch, for an iterator that is at its first `next()`."""
+        position, cursor = self._schedule.begin()
         plan = dataclasses.replace(self._plan, workers=0 if inline else self._plan.workers)
-        workers = self._workers_for(Pipeline(plan, place, cursor), consumer)
+        workers = self._workers_for(Pipeline(plan, position, cursor), consumer)
         self._stats = Stats(
             _workers=plan.workers, _one_reader=not plan.source.indexable, _where=plan.where
         )
         checks_draws = self._checks_draws and bool(plan.code) and not plan.seeds_samples
         self._checks_draws = False
         self._iterators.add(new)
-        jobs, end = jobs_of(plan, place, cursor)
+        jobs, end = jobs_of(plan, position, cursor)
         on_delivery = self._schedule.note_delivery
-        return Start(plan, workers, jobs, end, place, self._stats, on_delivery, checks_draws)
+        return Start(plan, workers, jobs, end, position, self._stats, on_delivery, checks_draws)
 
     def _workers_for(self, pipeline: Pipeline, consumer: Consumer) -> Workers:
         if pipeline.plan.where is Where.PROCESSES:
@@ -418,13 +418,13 @@ class DeviceLoader(Generic[Batch]):
         return (Inline if pipeline.plan.where is Where.INLINE else Threads)(pipeline, consumer)
 
     def _resume_at(self, batch: int) -> Iterator[Batch]:
-        """The next pass, for a trainer that has had `batch` of its batches before."""
+        """The next epoch, for a trainer that has had `batch` of its batches before."""
         plan, schedule = self._plan, self._schedule
         if batch and schedule.seed_is_fresh and plan.order.shuffle:
             raise ValueError(trainers.CANNOT_RESUME.format("it shuffles and has no seed="))
         # A trainer has not counted the batches that `on_error` omitted, so those must be found.
         start = batch if plan.on_error is None or schedule.restored else 0
-        self.set_epoch(schedule.next_place().epoch, start)
+        self.set_epoch(schedule.next_position().epoch, start)
         # Its DataLoader calls a `__getitems__` on this thread, which no worker may then be in.
         inline = plan.where is Where.ONE_THREAD and hasattr(plan.source.data, "__getitems__")
         batches = EpochIterator(plan, functools.partial(self._begin, inline=inline))

@@ -1,4 +1,4 @@
-"""`per_worker`: a stand-in for an object that each thread and process must open for itself."""
+"""`per_worker`: a proxy for an object that each thread and process must open for itself."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class _EpochCall(NamedTuple):
-    """A call of `set_epoch` that one of a stand-in's objects has had, and the others must get."""
+    """A call of `set_epoch` that one of a proxy's objects has had, and the others must get."""
 
     number: int  # a later call has a higher one
     apply: Callable[[Any], object]
@@ -40,7 +40,7 @@ class PerWorker:
         object.__setattr__(self, "_epoch_call", None)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__deepcopy__":  # a copy must be a stand-in too
+        if name == "__deepcopy__":  # a copy must be a proxy too
             raise AttributeError(name)
         found = getattr(own(self), name)
         if name == "set_epoch":
@@ -49,7 +49,7 @@ class PerWorker:
 
     def __setattr__(self, name: str, value: Any = None) -> None:
         raise AttributeError(
-            f"Cannot change {name!r} through a per_worker stand-in, because each worker has an"
+            f"Cannot change {name!r} through a per_worker proxy, because each worker has an"
             " object of its own. Do it inside the factory, the function that you give to"
             " per_worker."
         )
@@ -81,11 +81,11 @@ for _name, _operation in _OPERATIONS.items():
 
 
 def per_worker(factory: Callable[[], T]) -> T:
-    """A stand-in that gives each thread and process an object of its own, such as an open file.
+    """A proxy that gives each thread and process an object of its own, such as an open file.
 
     Use it as a loader's source, or as an attribute of one. Attributes, calls, indexing and
-    iteration are passed on to the caller's own object. Only a call of `set_epoch` reaches the
-    others too, so set the object up inside `factory`. The stand-in pickles where `factory` does.
+    iteration are forwarded to the caller's own object. Only a call of `set_epoch` reaches the
+    others too, so set the object up inside `factory`. The proxy pickles where `factory` does.
 
     Parameters
     ----------
@@ -97,7 +97,7 @@ def per_worker(factory: Callable[[], T]) -> T:
     Raises
     ------
     AttributeError
-        Later, if an attribute is assigned to the stand-in.
+        Later, if an attribute is assigned to the proxy.
 
     Examples
     --------
@@ -111,7 +111,7 @@ def per_worker(factory: Callable[[], T]) -> T:
 
 
 def own(value: Any) -> Any:
-    """The calling thread's object, if `value` is a stand-in. Else `value` itself."""
+    """The calling thread's object, if `value` is a proxy. Else `value` itself."""
     if type(value) is not PerWorker:
         return value
     local = value._local
@@ -138,30 +138,30 @@ def _call_for(purpose: int, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def epoch_calls() -> dict[PerWorker, _EpochCall]:
-    """A pass keeps these, or a slow worker would get the epoch of a later pass."""
+    """Each iteration keeps these calls, or a slow worker would get a later one's epoch."""
     living = (reference() for reference in _with_epochs.valuerefs())
     return {each: each._epoch_call for each in living if each is not None}
 
 
 def share_epoch(value: Any, origin: Any, /, *args: Any, **kwargs: Any) -> None:
-    """If `value` is a stand-in, its other objects get the `set_epoch` that `origin` has had."""
+    """If `value` is a proxy, its other objects get the `set_epoch` that `origin` has had."""
     if type(value) is PerWorker:
         number = _note_epoch(value, operator.methodcaller("set_epoch", *args, **kwargs))
         if getattr(value._local, "object", None) is origin:
             value._local.epoch_number = number
 
 
-def _set_epoch(stand_in: PerWorker, /, *args: Any, **kwargs: Any) -> Any:
-    target = own(stand_in)
+def _set_epoch(proxy: PerWorker, /, *args: Any, **kwargs: Any) -> Any:
+    target = own(proxy)
     result = target.set_epoch(*args, **kwargs)
-    share_epoch(stand_in, target, *args, **kwargs)
+    share_epoch(proxy, target, *args, **kwargs)
     return result
 
 
-def _note_epoch(stand_in: PerWorker, apply: Callable[[Any], object]) -> int:
+def _note_epoch(proxy: PerWorker, apply: Callable[[Any], object]) -> int:
     call = _EpochCall(next(_call_numbers), apply)
-    object.__setattr__(stand_in, "_epoch_call", call)
-    _with_epochs[id(stand_in)] = stand_in
+    object.__setattr__(proxy, "_epoch_call", call)
+    _with_epochs[id(proxy)] = proxy
     return call.number
 
 

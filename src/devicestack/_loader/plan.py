@@ -104,7 +104,7 @@ class Plan:
                 shared.append(owner)
         keys: set[object] = {id(each) for each in shared if type(each) is not PerWorker}
         if self.code and not self.is_thread_safe:
-            # The source may be plain, but two passes over it must not be in one function at once.
+            # The source may be plain, but two iterators over it must not share a function at once.
             keys.add(id(self.source.data))
         if self.where is Where.INLINE and self.seeds_samples:
             keys.add("the global generators")
@@ -118,7 +118,7 @@ class Plan:
         if self.source.indexable or not all(map(callable, methods)):
             return False
         if getattr(methods[0], "__qualname__", "") == "Module.state_dict":
-            return False  # a PyTorch module's holds its weights, and not its place
+            return False  # a PyTorch module's holds its weights, and not a position
         # A shuffle's buffer holds items that were read earlier, and padding repeats the first ones.
         return not order.shuffle and not (order.uneven == "pad" and order.shards > 1)
 
@@ -130,7 +130,7 @@ class Plan:
         return self.order.shards > 1 and self.order.uneven != "keep"
 
     def first_cursor(self, epoch: int) -> sample.Cursor:
-        """A new pass's. It may begin inside another loader's source or transform."""
+        """The cursor of a new iteration, which may begin inside another loader's source."""
         cursor = sample.Cursor(self.order.seed, epoch, sample.SAMPLER, self.isolate_random)
         outer = sample.cursor.get()
         cursor.passes = (*(outer.passes if outer else ()), object())
@@ -138,7 +138,7 @@ class Plan:
 
 
 def idle_workers(plan: Plan) -> str | None:
-    """Why a loader that was asked for several workers will use only one, and the cure."""
+    """Why a loader that was asked for several workers will use only one, and the fix."""
     if plan.where is Where.INLINE and plan.workers > 1:
         return (
             f"workers={plan.workers} has no effect, because isolate_random=True runs your code on"

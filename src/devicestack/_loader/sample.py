@@ -22,8 +22,8 @@ class Cursor:
 
     sample: Any = 0
     repeat = 0  # how often a sampler has given this sample before
-    passes: tuple[object, ...] = ()  # a token for each pass that this one runs inside, then its own
-    epoch_calls: Any = None  # each `per_worker` stand-in's `set_epoch`, as the pass found it
+    passes: tuple[object, ...] = ()  # a token for each enclosing iteration, and then its own
+    epoch_calls: Any = None  # each `per_worker` proxy's `set_epoch`, as the epoch found it
     rng: tuple[Key, Any] | None = None  # the latest `sample_rng()`, after the key that it is for
 
     # These three are for `randomness`, which seeds the global generators of an `isolated` cursor.
@@ -38,7 +38,7 @@ class Cursor:
         self.isolated = isolated
 
     def sibling(self, purpose: int) -> Cursor:
-        """A new cursor in the same pass."""
+        """A new cursor in the same iteration."""
         new = Cursor(self.seed, self.epoch, purpose, self.isolated)
         new.passes, new.epoch_calls = self.passes, self.epoch_calls
         return new

@@ -1,9 +1,10 @@
 """What Lightning, Accelerate and Hugging Face's `Trainer` expect of a `DataLoader`.
 
 All of them give the epoch to `loader.batch_sampler`, or to its `.sampler`. To resume, Accelerate
-builds a plain `DataLoader` from a loader's `dataset`, `batch_sampler` and `collate_fn`, and lets
-the batch sampler's first items go by. That would lose the transform, the workers and the device.
-So our batch sampler gives lists with no index, and our `collate_fn` answers each with a real batch.
+builds a plain `DataLoader` from a loader's `dataset`, `batch_sampler` and `collate_fn`, and skips
+the batch sampler's first items. Loading that way would lose the transform, the workers and the
+device. So the plain loader is made to do no loading: our batch sampler only counts the batches that
+were skipped, and our `collate_fn` ignores its samples and returns the `DeviceLoader`'s next batch.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class BatchSampler:
     """A loader's `.batch_sampler`. Other attributes are those of the one that was given."""
 
     def __init__(self, loader: Any, given: Any, resume: Callable[[int], Iterator[Any]]) -> None:
-        """`resume(n)` gives the batches of the loader's next pass, but for the first `n`."""
+        """`resume(n)` gives the batches of the loader's next epoch, but for the first `n`."""
         self._loader, self._given, self._resume = loader, given, resume
         self._has_collate = False
         self._number: int | None = None  # of the batch that is being asked for
@@ -62,7 +63,7 @@ class BatchSampler:
 
     def __iter__(self) -> Iterator[Any]:
         if self._has_collate:
-            return self._empty_lists()
+            return self._count_batches()
         if self._given is None:
             raise TypeError(
                 "A DeviceLoader's batch_sampler is for trainers, and lists no indices. To see the"
@@ -70,10 +71,10 @@ class BatchSampler:
             )
         return iter(self._given)  # type: ignore[no-any-return]
 
-    def _empty_lists(self) -> Iterator[list[Any]]:
+    def _count_batches(self) -> Iterator[list[Any]]:
         try:
             numbers: Any = range(len(self))
-        except TypeError:  # `_next_batch` then ends the pass, with its StopIteration
+        except TypeError:  # `_next_batch` then ends the epoch, with its StopIteration
             numbers = itertools.count()
         self._batches, indices = None, _fewest_indices(self._loader.dataset)
         try:

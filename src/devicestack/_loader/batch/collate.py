@@ -110,12 +110,12 @@ def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
         try:
             return _stack_alike(values, kind, allocate, keep)
         except RuntimeError:
-            if len(set(map(_form, values))) == 1 and _common_place(field):
+            if len(set(map(_form, values))) == 1 and _common_device(field):
                 raise
-    place = _common_place(field)
-    if place is None:
+    device = _common_device(field)
+    if device is None:
         return list(values)
-    if place is DummyDevice:
+    if device is DummyDevice:
         arrays = [_as_numpy(value) for value in values]
         dtype = _common_dtype(field, arrays)
         if any(kind_of(each) is MASKED for each in arrays):
@@ -124,13 +124,13 @@ def _stack(field: Field, allocate: Allocate, keep: Kind | None) -> Any:
             [each.astype(dtype, copy=False) for each in arrays], HOST, allocate, None
         )
     if kind is GPU and all(kind_of(each) is GPU for each in values):
-        with on_gpu(place.id) as memory:
+        with on_gpu(device.id) as memory:
             return memory.stack(values, _common_dtype(field, values))
     row = next((at for at, x in enumerate(values) if _form(x) != _form(values[0])), None)
     if row is not None:
         raise ValueError(field.differs(row, _form(values[0]), _form(values[row])))
     assert kind is not None
-    if (reason := kind.obstacle(values[0], place)) is not None:
+    if (reason := kind.obstacle(values[0], device)) is not None:
         path = trees.path_of(field.shape, field.position, "item")
         raise TypeError(f"Cannot collate {path}: {reason}")
     return kind.stack(values)
@@ -157,22 +157,24 @@ def _stack_alike(arrays: Sequence[Any], kind: Kind, allocate: Allocate, keep: Ki
     return kind.stack(arrays, empty((len(arrays), *view.shape), native(view.dtype)))
 
 
-def _common_place(field: Field) -> Device | None:
+def _common_device(field: Field) -> Device | None:
     values = field.values
-    places = [_stacking_place(value) for value in values]
-    for row, place in enumerate(places):
+    devices = [_stacking_device(value) for value in values]
+    for row, device in enumerate(devices):
         is_tree = trees.form_of(values[row]) is not None and not trees.is_foreign(values[row])
-        if place != places[0] or is_tree:
-            both = place is not None and places[0] is not None
+        if device != devices[0] or is_tree:
+            both = device is not None and devices[0] is not None
             raise (DeviceMismatchError if both else ValueError)(
                 field.differs(
-                    row, _type_and_place(values[0], places[0]), _type_and_place(values[row], place)
+                    row,
+                    _type_and_device(values[0], devices[0]),
+                    _type_and_device(values[row], device),
                 )
             )
-    return places[0]
+    return devices[0]
 
 
-def _stacking_place(value: Any) -> Device | None:
+def _stacking_device(value: Any) -> Device | None:
     """Where a value that can be stacked lives. None for one that is listed."""
     if isinstance(value, (int, float, complex)):
         return DummyDevice
@@ -182,8 +184,8 @@ def _stacking_place(value: Any) -> Device | None:
     return None if kind is None or kind is SPARSE else kind.locate(value)
 
 
-def _type_and_place(value: object, place: Device | None) -> str:
-    where = "" if place is None or place is DummyDevice else f" on {_backends.label(place.id)}"
+def _type_and_device(value: object, device: Device | None) -> str:
+    where = "" if device is None or device is DummyDevice else f" on {_backends.label(device.id)}"
     return f"a {type_name(value)}{where}"
 
 

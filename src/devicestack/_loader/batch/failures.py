@@ -19,7 +19,7 @@ def named(samples: Sequence[Any]) -> str:
 
 
 def add_note(error: BaseException, doing: str, samples: Sequence[Any], epoch: int) -> None:
-    """Name the samples, and the cure where the code was written for another kind of worker."""
+    """Name the samples, and the fix where the code was written for another kind of worker."""
     error.add_note(f"DeviceLoader was {doing} {named(samples)} of epoch {epoch}")
     if _is_wrong_thread(error):
         error.add_note(
@@ -44,7 +44,7 @@ def _is_wrong_thread(error: BaseException) -> bool:
 
 
 class Skips:
-    """Reports one pass's failures in their order, so that the outcome never depends on workers."""
+    """Reports one epoch's failures in their order, so that the outcome never depends on workers."""
 
     def __init__(self, on_error: OnError, even_shards: bool, skipped: list[Any]) -> None:
         self._on_error, self._even_shards, self._skipped = on_error, even_shards, skipped
@@ -65,6 +65,6 @@ class Skips:
         if not job.shares and self._even_shards:
             raise RuntimeError(
                 f"Every sample of batch {job.number} was skipped. Without that batch this shard"
-                " would be shorter than the others, which would wait for it for ever. Mend or"
+                " would be shorter than the others, which would wait for it for ever. Fix or"
                 " remove those samples, or raise batch_size."
             ) from failures[-1][2]

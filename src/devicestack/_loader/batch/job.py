@@ -1,4 +1,4 @@
-"""One batch's place in the order, which a worker fills and a consumer waits for."""
+"""The job of loading one batch, which a worker does and a consumer waits for."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ ItemStep = Callable[[Any], Any]
 
 
 class StoppedError(BaseException):
-    """The pass ended while this batch was being loaded."""
+    """The epoch ended while this batch was being loaded."""
 
 
 class Recipe(NamedTuple):
@@ -36,7 +36,7 @@ class Recipe(NamedTuple):
 
 
 class BatchMaker:
-    """Makes the batches of one pass. Any number of threads may call `make`."""
+    """Makes the batches of one epoch. Any number of threads may call `make`."""
 
     def __init__(self, recipe: Recipe, cursor: sample.Cursor, stopped: Latch) -> None:
         self._recipe, self._cursor, self._stopped = recipe, cursor, stopped

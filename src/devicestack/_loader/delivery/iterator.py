@@ -1,4 +1,4 @@
-"""One pass, as its consumers see it: batches in order, from a bounded window of jobs."""
+"""One epoch, as its consumers see it: batches in order, from a bounded window of jobs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _END, _AGAIN = object(), object()
 
 
 class Start(NamedTuple):
-    """What a loader gives a pass at its first `next`."""
+    """What a loader gives an iterator at its first `next`."""
 
     plan: Plan
     workers: Workers  # they have not started
@@ -113,7 +113,7 @@ class EpochIterator:
         return batch
 
     def close(self) -> None:
-        """End the pass, and its workers."""
+        """End the epoch, and its workers."""
         self._closed = True
         self._drop_jobs()  # first, because their batches may lie in the workers' memory
         if (workers := self._workers) is not None:
@@ -146,7 +146,7 @@ class EpochIterator:
                     self._skips = Skips(on_error, self._plan.even_shards, self._stats.skipped)
                 self._draw_ahead(start.workers.ahead or 1)
                 self._generators = randomness.fingerprints() if start.checks_draws else {}
-            except Exception as error:  # the task that started it may be gone, so it waits here
+            except Exception as error:  # the calling task may be gone, so the next `next` raises it
                 self._window.append(self._failed(error))
             self._prepared = True
 
@@ -175,7 +175,7 @@ class EpochIterator:
     def _next_job(self) -> BatchJob | None:
         try:
             return next(self._jobs, None)
-        except Exception as error:  # a sampler's arrives in its place too
+        except Exception as error:  # a sampler's error arrives in order too
             return self._failed(error)
 
     def _failed(self, error: Exception) -> BatchJob:
@@ -199,7 +199,7 @@ class EpochIterator:
             pass
         else:
             if not job.finished and self._process != os.getpid():
-                raise RuntimeError("This pass began before a fork. Start a new one in the child.")
+                raise RuntimeError("This epoch began before a fork. Start a new one in the child.")
             return job
         with self._lock:
             began = perf_counter()
@@ -281,7 +281,7 @@ class EpochIterator:
         if isinstance(error, (StopIteration, StopAsyncIteration)):
             raise RuntimeError(
                 f"Loading batch {self._progress.batch} raised {type(error).__name__}, which would"
-                " have ended the pass early."
+                " have ended the epoch early."
             ) from error
 
     def _deliver(self, job: BatchJob) -> Any:

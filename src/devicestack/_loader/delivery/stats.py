@@ -1,4 +1,4 @@
-"""Where a pass spent its time, and what limits it."""
+"""Where an epoch spent its time, and what limits it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class CpuClock(threading.local):
 
 @dataclass(repr=False)
 class Stats:
-    """The latest pass, up to its latest batch. Times are in seconds. Print it for advice."""
+    """The latest epoch, up to its latest batch. Times are in seconds. Print it for advice."""
 
     batches: int = 0
     skipped: list[Any] = field(default_factory=list)  # the positions that `on_error` left out
@@ -61,14 +61,16 @@ class Stats:
         if not self.batches:
             return "No batch has been delivered yet."
         if max(self.waiting, self.copying) < _LARGE * self.elapsed:
-            return "Loading keeps up: your own loop limits this pass."
+            return "Loading keeps up: your own loop limits this epoch."
         if self.copying > self.waiting:
-            return "The GPU or the copy to it limits this pass. Send smaller dtypes, such as uint8."
+            return (
+                "The GPU or the copy to it limits this epoch. Send smaller dtypes, such as uint8."
+            )
         steps = {"source": self.reading, "transform": self.transforming, "collate": self.collating}
         slowest = max(steps, key=steps.__getitem__)
-        return f"Loading limits this pass, above all the {slowest}. {self._cure(slowest)}"
+        return f"Loading limits this epoch, above all the {slowest}. {self._fix(slowest)}"
 
-    def _cure(self, slowest: str) -> str:
+    def _fix(self, slowest: str) -> str:
         if self._workers and self._one_reader and slowest == "source":
             return "One thread reads an iterable: move work into transform=, or add workers to it."
         if self._where in (Where.INLINE, Where.ONE_THREAD):

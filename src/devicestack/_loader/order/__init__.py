@@ -1,1 +1,1 @@
-"""Which samples a pass delivers: indices, samplers, epochs and the saved state."""
+"""Which samples an epoch delivers: indices, samplers, epochs and the saved state."""

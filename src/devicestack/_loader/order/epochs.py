@@ -1,4 +1,4 @@
-"""Pass each epoch on to a source's or a sampler's `set_epoch`, unless the program calls it."""
+"""Forward each epoch to a source's or a sampler's `set_epoch`, unless the program calls it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _EpochRecord:
     shown: int = 0  # its `.epoch`, as a loader last left it
     by_program: bool = False
     watched: bool = False  # whether a loader has had it yet
-    # Setters that got it from a `per_worker` stand-in. They pass its calls on to the workers.
+    # Setters that got the object from a `per_worker` proxy. They forward its calls to the workers.
     setters: weakref.WeakSet[EpochSetter] = field(default_factory=weakref.WeakSet)
 
 
@@ -68,10 +68,10 @@ def _watch(method: Any) -> None:
 
 class EpochSetter:
     def __init__(self, given: Any) -> None:
-        """`given` has `set_epoch`, perhaps by passing it on to another object."""
+        """`given` has `set_epoch`, perhaps by forwarding it to another object."""
         self.given = given
         self.target = target = own(given)
-        # A batch sampler may pass it on to its sampler, which the program may call directly.
+        # A batch sampler may forward the call to its sampler, which the program may call directly.
         inner = getattr(target, "sampler", None)
         methods: list[Any] = [target.set_epoch, getattr(inner, "set_epoch", None)]
         methods = [each for each in methods if inspect.ismethod(each)]
@@ -84,7 +84,7 @@ class EpochSetter:
         if target is not given:
             self._records[0].setters.add(self)
 
-    def is_programs(self) -> bool:
+    def is_called_by_program(self) -> bool:
         """Whether the program has called the method, or has changed `.epoch` in another way."""
         for owner, record in zip(self._owners, self._records, strict=True):
             record.by_program |= _shown(owner) != record.shown
@@ -92,7 +92,7 @@ class EpochSetter:
 
     def set(self, epoch: int) -> None:
         """Call it under a cursor."""
-        if not self.is_programs():
+        if not self.is_called_by_program():
             self.target.set_epoch(epoch)
             share_epoch(self.given, self.target, epoch)  # `_watch` cannot wrap every kind of method
             self.accept()

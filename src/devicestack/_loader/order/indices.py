@@ -11,8 +11,8 @@ from .. import sample
 
 Numbered = tuple[int, Any]  # an item of an iterable, after its position there
 USED_UP = (
-    "The loader's {role}, a {kind}, is used up, so this pass would be empty or lack items. Pass"
-    " a list, or an object whose __iter__ starts afresh, or build a new loader for each pass."
+    "The loader's {role}, a {kind}, is used up, so this epoch would be empty or lack items. Pass"
+    " a list, or an object whose __iter__ starts afresh, or build a new loader for each epoch."
 )
 
 

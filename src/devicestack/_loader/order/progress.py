@@ -1,4 +1,4 @@
-"""How far a pass has come, and the saved form of that."""
+"""How far an epoch has come, and the saved form of that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..._checks import as_integer, check_integer
 from ..._errors import quote, type_name
 
 VERSION = 2  # version 1 lacks "source"
-_CURE = "Pass what state_dict() gave, stored with json, pickle or torch.save."
+_FIX = "Pass what state_dict() gave, stored with json, pickle or torch.save."
 
 
 class Bookmark(NamedTuple):
@@ -37,19 +37,19 @@ def save_state(
     at: Progress, seed: int, settings: dict[str, Any], rank: int | None
 ) -> dict[str, Any]:
     """`settings` decide what a batch number means. `rank` is that of a sharded sampler."""
-    place: dict[str, Any] = {"epoch": at.epoch, "batch": at.batch, "checksum": at.checksum}
+    position: dict[str, Any] = {"epoch": at.epoch, "batch": at.batch, "checksum": at.checksum}
     if at.ended:
-        place = {"epoch": at.epoch + 1, "batch": 0, "checksum": None}
+        position = {"epoch": at.epoch + 1, "batch": 0, "checksum": None}
     if rank is not None:
-        place["rank"] = rank
+        position["rank"] = rank
     source = at.bookmark and copy.deepcopy(at.bookmark._asdict())
-    return {"version": VERSION, "seed": seed, **place, **settings, "source": source}
+    return {"version": VERSION, "seed": seed, **position, **settings, "source": source}
 
 
 def load_state(
     state: Mapping[str, Any], settings: dict[str, Any], rank: int | None
 ) -> tuple[Progress, int]:
-    """The place and the seed. Whether the place's `length` fits is for the caller to check."""
+    """The position and the seed. The caller must check that the position's `length` fits."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"state must come from state_dict(), not be {type_name(state)} {quote(state)}"
@@ -60,32 +60,34 @@ def load_state(
             f" and {VERSION}. Upgrade devicestack."
         )
     if missing := [k for k in ("version", "seed", "epoch", "batch", *settings) if k not in state]:
-        raise ValueError(f"state lacks {', '.join(missing)}. {_CURE}")
+        raise ValueError(f"state lacks {', '.join(missing)}. {_FIX}")
     for name, value in settings.items():
         saved = list(state[name]) if isinstance(state[name], tuple) else state[name]
         if not isinstance(saved, (int, str, list, type(None))) and as_integer(saved) is None:
             raise _damaged(f"state[{name!r}] must be a plain Python value, not {type_name(saved)}")
         if name != "length" or None in (saved, value):
             check_same(name, saved, value)
-    place = Progress(_saved_count(state, "epoch"), _saved_count(state, "batch"))
+    position = Progress(_saved_count(state, "epoch"), _saved_count(state, "batch"))
     if state.get("checksum") is not None and state.get("rank", rank) == rank:
-        place.checksum = _saved_count(state, "checksum")
+        position.checksum = _saved_count(state, "checksum")
     if state["length"] is not None:
-        place.length = _saved_count(state, "length")
+        position.length = _saved_count(state, "length")
     if (source := state.get("source")) is not None:
         if not isinstance(source, Mapping) or source.keys() != set(Bookmark._fields):
             raise _damaged(
                 f"state['source'] must have the keys {Bookmark._fields}: {quote(source)}"
             )
         own = copy.deepcopy(source["state"])
-        place.bookmark = Bookmark(own, _saved_count(source, "items"), _saved_count(source, "batch"))
-    return place, _saved_count(state, "seed")
+        position.bookmark = Bookmark(
+            own, _saved_count(source, "items"), _saved_count(source, "batch")
+        )
+    return position, _saved_count(state, "seed")
 
 
 def from_any_rank(state: Any, settings: dict[str, Any]) -> Any:
     """The state as this rank would have saved it. Trainers store only the first rank's.
 
-    Ranks go in step, so they share a batch number. An iterable's own place is one rank's alone.
+    Ranks go in step, so they share a batch number. An iterable's own position is one rank's alone.
     """
     if not isinstance(state, Mapping) or not isinstance(state.get("shard"), (list, tuple)):
         return state
@@ -112,4 +114,4 @@ def _saved_count(state: Mapping[str, Any], key: str) -> int:
 
 
 def _damaged(problem: str) -> ValueError:
-    return ValueError(f"This state is damaged: {problem}. {_CURE}")
+    return ValueError(f"This state is damaged: {problem}. {_FIX}")

@@ -20,7 +20,7 @@ _MOST_ROWS = 1 << 26  # beyond it, an index may be a key that is far larger than
 class Sampled(list[Any]):
     """Indices that came from a sampler, and so may be anything."""
 
-    repeats: Sequence[int] = ()  # how often each has come before in this pass, if that is counted
+    repeats: Sequence[int] = ()  # how often each has come before in this epoch, if that is counted
 
 
 class Sampler:
@@ -45,7 +45,7 @@ class Sampler:
 
     @property
     def inner(self) -> Any:
-        """PyTorch's `BatchSampler` does not pass the epoch on to the sampler inside it."""
+        """PyTorch's `BatchSampler` does not forward the epoch to the sampler inside it."""
         if hasattr(self.sampler, "set_epoch"):
             return self.sampler
         return getattr(self.sampler, "sampler", self.sampler)
@@ -99,7 +99,7 @@ class Sampler:
 
 
 class _Repeats:
-    """Counts the indices of a pass. Row numbers take four bytes each, and other keys more."""
+    """Counts the indices of an epoch. Row numbers take four bytes each, and other keys more."""
 
     def __init__(self) -> None:
         self._rows = array.array("I")

@@ -28,7 +28,7 @@ _PATIENCE = 5  # seconds
 
 
 class Reader:
-    """One pass over the iterable. Use it, and close it, on a single thread and under `cursor`."""
+    """One epoch of the iterable. Use it, and close it, on a single thread and under `cursor`."""
 
     def __init__(self, plan: Plan, at: Progress, cursor: sample.Cursor, stopped: Latch) -> None:
         self.cursor = cursor.sibling(sample.READ)
@@ -54,8 +54,8 @@ class Reader:
         # That batch keeps the bookmark before it.
         if self._plan.bookmarks and (group is None or not self._ended):
             state = copy.deepcopy(own(self._plan.source.data).state_dict())
-            place = (0, 0) if group is None else (self._position, number + 1)
-            self.bookmark = Bookmark(state, *place)
+            position = (0, 0) if group is None else (self._position, number + 1)
+            self.bookmark = Bookmark(state, *position)
         return group
 
     @property
@@ -95,7 +95,7 @@ class Reader:
             if self._plan.on_error is not None:
                 error.add_note(
                     "on_error cannot skip an iterator's own error, because the iterator may have"
-                    " lost its place. Catch the error there, or do that step in transform=."
+                    " lost its position. Catch the error there, or do that step in transform=."
                 )
             raise
         finally:
@@ -109,18 +109,18 @@ class Reader:
         source, here = self._plan.source, threading.current_thread()
         if inspect.isgenerator(data) and data.gi_frame is None:
             raise _used_up(data)
-        # An iterable that keeps its own place must not be under the last pass's reader still.
-        keeps_its_place = isinstance(data, Iterator) or self._plan.bookmarks
-        if keeps_its_place and source.reader is not None and source.reader is not here:
+        # If the iterable keeps its own position, the last epoch's reader must leave it first.
+        keeps_its_position = isinstance(data, Iterator) or self._plan.bookmarks
+        if keeps_its_position and source.reader is not None and source.reader is not here:
             source.reader.join(_PATIENCE)
         source.reader = here if here.name.startswith("devicestack-reader") else None
         if self.bookmark is not None and self.bookmark.batch:
             data.load_state_dict(copy.deepcopy(self.bookmark.state))
             source.unfinished = False
-        before = _place_of(data) if source.unfinished and not source.fresh else []
+        before = _position_of(data) if source.unfinished and not source.fresh else []
         iterator: Iterator[Any] = iter(data)
-        # The unfinished pass had read ahead, so even the rest of its iterator would have a gap.
-        if iterator in before and _place_of(data) == before:
+        # The unfinished epoch had read ahead, so even the rest of its iterator would have a gap.
+        if iterator in before and _position_of(data) == before:
             raise _used_up(data)
         source.unfinished = True
         return iterator
@@ -130,15 +130,15 @@ def _used_up(data: Any) -> RuntimeError:
     return RuntimeError(USED_UP.format(role="source", kind=type_name(data)))
 
 
-def _place_of(data: Any) -> list[Any]:
+def _position_of(data: Any) -> list[Any]:
     """The counters, iterators and file positions that it holds. To start afresh, it changes one."""
-    place: list[Any] = []
+    position: list[Any] = []
     for value in (data, *getattr(data, "__dict__", {}).values()):
         if type(value) in SCALARS or isinstance(value, Iterator):
-            place.append(value)
+            position.append(value)
         if type(value) in (list, deque):
-            place.append(len(value))
+            position.append(len(value))
         elif isinstance(value, io.IOBase):
             with contextlib.suppress(OSError, ValueError):
-                place.append(value.tell())
-    return place
+                position.append(value.tell())
+    return position

@@ -21,7 +21,7 @@ PLAIN_CONTAINERS = (list, tuple, range, dict)
 
 
 class Source:
-    """The loader's source. If `data` is a stand-in, `own(data)` is the calling thread's object."""
+    """The loader's source. If `data` is a proxy, `own(data)` is the calling thread's object."""
 
     def __init__(self, given: Any, sampled: bool) -> None:
         self.data, data = given, own(given)
@@ -31,8 +31,10 @@ class Source:
         keyed = keyed and not _inherits(data, "IterableDataset")
         sparse = kind_of(data) is SPARSE
         # A sparse matrix refuses `len`, and Zarr's arrays have neither that nor `__iter__`.
-        is_bare = keyed and not (sampled or hasattr(cls, "__len__") or hasattr(cls, "__iter__"))
-        self._shape_gives_length = sparse or (is_bare and bool(shape_of(data)))
+        has_only_getitem = keyed and not (
+            sampled or hasattr(cls, "__len__") or hasattr(cls, "__iter__")
+        )
+        self._shape_gives_length = sparse or (has_only_getitem and bool(shape_of(data)))
         has_rows = keyed and (sampled or hasattr(cls, "__len__"))
         self.indexable = self._shape_gives_length or has_rows
         # A batch from other processes is in memory that nothing will refill, and may be pinned.
@@ -41,7 +43,7 @@ class Source:
         batcher = getattr(data, "_index_sampler", None) if _inherits(data, "DataLoader") else None
         sampler = getattr(batcher, "sampler", batcher)
         self.reshuffles = type(sampler).__name__.endswith("RandomSampler")
-        # What earlier passes have done to an iterable.
+        # What earlier epochs have done to an iterable.
         self.gave_items = self.unfinished = False
         self.reader: threading.Thread | None = None
         if isinstance(data, (str, bytes, PathLike)):
@@ -92,7 +94,7 @@ def code_in(data: Any) -> Iterator[Any]:
 
 
 def _is_array_or_table(data: Any) -> bool:
-    # The class is asked for a shape, because a stand-in would open its object to answer.
+    # The class is asked for a shape, because a proxy would open its object to answer.
     return tables.is_table(data) or (hasattr(type(data), "shape") and kind_of(data) is not None)
 
 
