@@ -12,6 +12,7 @@ import pytest
 import devicestack as ds
 from support import released
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*deadlock")
 FILES = sorted(Path(__file__).parent.glob("*.json"))
 RELEASES = {path.stem: json.loads(path.read_text()) for path in FILES}
 
@@ -73,7 +74,12 @@ def test_seeded_draws(version):
 
 @pytest.mark.parametrize(("number", "sample"), list(samples("isolated draws")))
 def test_draws_under_isolate_random(number, sample):
-    assert released.isolated_draws(*sample["case"]) == sample["epochs"]
+    assert released.global_draws(*sample["case"], "isolate_random") == sample["epochs"]
+
+
+@pytest.mark.parametrize(("number", "sample"), list(samples("draws in processes")))
+def test_draws_in_worker_processes(number, sample):
+    assert released.global_draws(*sample["case"], "processes") == sample["epochs"]
 
 
 @pytest.mark.parametrize(("arguments", "form"), list(samples("batches")))

@@ -4,6 +4,7 @@ To record a release, put its `src` and this `tests` on PYTHONPATH, install the h
 run `python -m support.released > tests/released/VERSION.json`.
 """
 
+import functools
 import inspect
 import itertools
 import json
@@ -36,6 +37,7 @@ RESUMED = [
     ("range", {"batch_size": 2, "sampler": [*range(22, 0, -2)]}),
     ("range", {"batch_sampler": [[0], [5, 6], [2, 1, 9], [3], [4]]}),
     ("array", {"batch_size": 2, "shuffle": True, "seed": 7, "shard": [1, 3], "uneven": "pad"}),
+    ("range", {"batch_size": 4, "shuffle": True, "seed": 1, "processes": True}),
     ("iterable", {"batch_size": 4, "drop_last": True}),
     ("iterable", {"batch_size": 4, "shuffle": True, "seed": 3, "shuffle_buffer": 5}),
     ("iterable", {"batch_size": 2, "shard": [1, 2]}),
@@ -138,17 +140,17 @@ def draws():
     return [list(loader), list(loader)]
 
 
-def isolated_draws(kind, library, options):
-    """Two epochs of what a transform draws under `isolate_random=True`."""
-    draw = {
-        "random": lambda _: random.randrange(10**9),
-        "numpy": lambda _: int(numpy.random.randint(10**9)),
-        "torch": lambda _: int(torch.randint(10**9, ())),
-    }[library]
-    torch = need("torch") if library == "torch" else None
-    loader = ds.DeviceLoader(
-        source_of(kind), transform=draw, seed=5, isolate_random=True, **options
-    )
+def _draw(library, sample):
+    if library == "torch":
+        return int(need("torch").randint(10**9, ()))
+    return random.randrange(10**9) if library == "random" else int(numpy.random.randint(10**9))
+
+
+def global_draws(kind, library, options, way):
+    """Two epochs of what a transform draws. `way` is "isolate_random" or "processes"."""
+    need(library)
+    draw = functools.partial(_draw, library)
+    loader = ds.DeviceLoader(source_of(kind), transform=draw, seed=5, **{way: True}, **options)
     return [listed(loader), listed(loader)]
 
 
@@ -214,6 +216,10 @@ def _saved_mid_epoch(kind, options):
     return {**case, "rest": listed(running), "next epoch": listed(loader)}
 
 
+def _draws_by(way, cases):
+    return [{"case": case, "epochs": global_draws(*case, way)} for case in cases]
+
+
 def record():
     orders = itertools.product(("range", "array", "iterable"), ORDERS)
     batches = map(", ".join, itertools.product(BATCHES, PLACES))
@@ -222,7 +228,8 @@ def record():
         "pickles": _pickles(),
         "orders": [{"source": s, "options": o, "epochs": epochs(s, o)} for s, o in orders],
         "draws": draws(),
-        "isolated draws": [{"case": case, "epochs": isolated_draws(*case)} for case in ISOLATED],
+        "draws in processes": _draws_by("processes", ISOLATED[::4]),
+        "isolated draws": _draws_by("isolate_random", ISOLATED),
         "batches": {arguments: form_of_batch(arguments) for arguments in batches},
         "states": [_saved_mid_epoch(*case) for case in RESUMED],
     }
