@@ -1,7 +1,9 @@
 """One process has either simulated GPUs or, under `-m gpu`, the real ones."""
 
+import importlib.util
 import os
 import re
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,7 +12,7 @@ import devicestack as ds
 import support
 from devicestack import _pytest_plugin
 from devicestack._core import stack
-from support import waits
+from support import missing, waits
 
 settings.register_profile(
     "seeded",
@@ -38,8 +40,10 @@ def pytest_configure(config):
             support.simulate()
         return
     support.rehearse()
+    if importlib.util.find_spec("torch") and (torch := support.need("torch")).cuda.is_available():
+        torch.cuda.init()
     try:
-        ds.check_cuda_available()
+        ds.get_device_from_id(0)
     except ds.DeviceUnavailableError as error:
         raise pytest.UsageError(f"-m gpu needs a GPU. {error}") from None
     if name := os.environ.get("TESTS_REMOVE"):
@@ -47,10 +51,25 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    if os.environ.get("TESTS_WITHOUT_CUPY"):  # the plugin would skip them all, for want of `steer`
+        config.stash[_pytest_plugin._owns_gpu_marker] = False
     if not wants_real_gpus(config):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a real GPU: run pytest -m gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        if (reason := missing.reason_to_skip(error)) is not None:
+            pytest.skip(reason)
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(autouse=True)
@@ -85,11 +104,9 @@ def real():
 @pytest.fixture
 def torch_cuda(real):
     """PyTorch's build for CUDA."""
-    real.need_kernels()
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs PyTorch's build for CUDA")
-    return torch
+    if real.torch is None:
+        support.gpus.skip_or_fail("needs PyTorch's build for CUDA", "torch_cuda")
+    return real.torch
 
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)
@@ -105,6 +122,7 @@ def gpus(request):
 def computing_gpus(request):
     """GPUs that can run kernels."""
     found = request.getfixturevalue(request.param)
+    found.need_cupy()
     found.need_kernels()
     return found
 
@@ -112,10 +130,36 @@ def computing_gpus(request):
 @pytest.fixture(params=["simulated", REAL])
 def cupy_gpus(request):
     """GPUs with CuPy's streams and pools."""
-    return request.getfixturevalue(request.param)
+    found = request.getfixturevalue(request.param)
+    found.need_cupy()
+    return found
 
 
 @pytest.fixture(params=["asyncio", "uvloop"])
 def run(request):
     """Runs a coroutine on a new loop of each kind."""
     return support.runner(request.param)
+
+
+@pytest.fixture(scope="session")
+def nvml_folder(tmp_path_factory):
+    support.need_simulator()
+    folder = tmp_path_factory.mktemp("nvml")
+    source = support.ROOT / "tests/support/nvml.c"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True
+    )
+    return folder
+
+
+@pytest.fixture
+def with_nvml(nvml_folder):
+    """Like `support.python`, where NVML lists `listed` GPUs and CUDA has `gpus`."""
+
+    def run(script, listed=8, gpus=8, **variables):
+        path = os.pathsep.join(filter(None, [str(nvml_folder), os.environ.get("LD_LIBRARY_PATH")]))
+        variables = {"LD_LIBRARY_PATH": path, "CUDA_VISIBLE_DEVICES": None, **variables}
+        simulate = None if gpus is None else f"{gpus}, hide_nvml=False"
+        return support.python(script, gpus=simulate, NVML_GPUS=listed, **variables)
+
+    return run

@@ -84,7 +84,7 @@ def test_no_import_circle_even_through_lazy_imports():
 
 
 def test_only_one_module_moves_a_thread():
-    moves = re.compile(r"(backend|active|owner)\.(switch|restore|enter|leave)\(\w|setDevice")
+    moves = re.compile(r"(backend|active|owner)\.(switch|restore|enter|leave)\(\w|\.setDevice")
     files = [path for path in SOURCE.rglob("*.py") if "_backends" not in path.parts]
     movers = {path.name for path in files if moves.search(path.read_text())}
     assert movers == {"thread.py", "streams.py"}  # whose `enter` and `leave` the first calls

@@ -1,7 +1,7 @@
 """Serve a PyTorch model from a pool of GPUs, with one replica on each.
 
 Run `python serve_torch.py`, which uses every GPU, or the CPU if there is none. With
-`--virtual 4`, the same program runs on four virtual GPUs.
+`--virtual 4`, the same program runs on four virtual GPUs. It needs PyTorch, and no CuPy.
 """
 
 import argparse
@@ -9,11 +9,9 @@ import asyncio
 import collections
 import contextlib
 
-import numpy
 import torch
 
 import devicestack as ds
-from devicestack import xp
 
 FEATURES, CLASSES = 16, 4
 
@@ -25,9 +23,9 @@ def build_model():
 
 
 def prepare(rows):
-    """Standardise each row, with NumPy or CuPy, on the device in force."""
-    x = xp.asarray(rows, dtype=xp.float32)
-    return (x - x.mean(axis=1, keepdims=True)) / x.std(axis=1, keepdims=True)
+    """Standardise each row, on the device in scope."""
+    x = ds.to_device(rows)
+    return (x - x.mean(1, keepdim=True)) / x.std(1, keepdim=True)
 
 
 class Server:
@@ -39,7 +37,8 @@ class Server:
     async def predict(self, rows):
         """The scores, and the device that computed them."""
         async with self.pool.lease() as device:
-            x = torch.from_dlpack(prepare(rows))
+            x = prepare(rows)
+            await asyncio.sleep(0)  # other requests run here, on their own GPUs
             with torch.no_grad():
                 scores = self.replicas[device](x)
         # The lease has waited for the GPU, while other requests ran.
@@ -47,24 +46,21 @@ class Server:
 
 
 async def serve(requests):
-    with ds.steer("torch"):
-        server = Server(build_model(), ds.try_all_gpus())
-        return await asyncio.gather(*map(server.predict, requests))
+    server = Server(build_model(), "all")
+    return await asyncio.gather(*map(server.predict, requests))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--virtual", type=int, metavar="N", help="use N virtual GPUs")
     count = parser.parse_args().virtual
-    requests = numpy.random.default_rng(0).normal(5, 2, (24, 8, FEATURES))
+    requests = torch.normal(5, 2, (24, 8, FEATURES))
     with ds.testing.virtual_gpus(count, libraries=["torch"]) if count else contextlib.nullcontext():
         answers = asyncio.run(serve(requests))
 
     model = build_model()
     for rows, (scores, _) in zip(requests, answers, strict=True):
-        torch.testing.assert_close(
-            scores, model(torch.from_numpy(prepare(rows))), atol=1e-3, rtol=0
-        )
+        torch.testing.assert_close(scores, model(prepare(rows)), atol=1e-3, rtol=0)
     for device, served in sorted(collections.Counter(device for _, device in answers).items()):
         print(f"{device}{' (virtual)' if count else ''} served {served} requests")
     print(f"All {len(answers)} answers match the CPU's.")

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
+from . import _backends
 from ._array_libraries import NAMES, read_name
 from ._core import loops
 from ._core.device import Device, from_id
@@ -30,7 +31,9 @@ def steer(*libraries: str | Follow, factories: bool = False) -> ProcessChange:
     Parameters
     ----------
     *libraries : {"torch", "jax"} or callable
-        "torch" steers PyTorch's current CUDA device and stream, and "jax" JAX's default device.
+        "torch" steers PyTorch's current stream; its current device follows without this call.
+        Where CuPy is not installed, "torch" also lets "auto" and `num_gpus` count PyTorch's GPUs.
+        "jax" steers JAX's default device.
         JAX keeps streams of its own. A stream that PyTorch has seen is kept for good, because its
         allocator may use it at any free, so reuse yours or ask for `stream="new"`.
         A function `f(device, stream)` is called on a thread whenever what is in force there
@@ -62,17 +65,18 @@ def steer(*libraries: str | Follow, factories: bool = False) -> ProcessChange:
     """
     if not libraries:
         raise TypeError('steer() needs a library, as in steer("torch", "jax"), or a function.')
-    functions = [function for each in libraries for function in _functions(each, factories)]
-    return ProcessChange(_follow, functions)
+    subjects = [subject for each in libraries for subject in _subjects(each, factories)]
+    return ProcessChange(_follow, subjects)
 
 
-def _functions(library: object, factories: bool) -> list[Follow]:
+def _subjects(library: object, factories: bool) -> list[str | Follow]:
+    """A library's name and its followers, or the user's own function."""
     if isinstance(library, str):
         name = read_name(library, NAMES)
         module = importlib.import_module(f"._array_libraries.{name}", __package__)
         if not hasattr(module, "followers"):
             raise ValueError(f"{quote(library)} has no current device, so it needs no steering.")
-        return list(module.followers(factories))
+        return [name, *module.followers(factories)]
     if not _takes_two(library):
         raise TypeError(
             'steer() takes names, as in steer("torch", "jax"), or functions f(device, stream),'
@@ -92,10 +96,14 @@ def _takes_two(function: Any) -> bool:
     return True
 
 
-def _follow(function: Follow, undos: contextlib.ExitStack) -> None:
-    """Begin with the calling thread."""
+def _follow(subject: str | Follow, undos: contextlib.ExitStack) -> None:
+    """Note a library's name, or put a follower to work, beginning with the calling thread."""
+    if isinstance(subject, str):
+        _backends.steered.append(subject)
+        undos.callback(_backends.steered.remove, subject)
+        return
     read_default()
-    follower, thread = _Follower(function), local.thread
+    follower, thread = _Follower(subject), local.thread
     followers.append(follower)
     undos.callback(follower.stop)
     undo = thread.snapshot()

@@ -38,11 +38,20 @@ def jax():
         yield module
 
 
-@pytest.fixture(params=["jax" if IN_JAX_PROCESS else "torch"])
+@pytest.fixture
+def torch_on_four_gpus(real, torch_cuda):
+    real.need(4)
+    return torch_cuda
+
+
+TORCHES = ["torch", pytest.param("torch_on_four_gpus", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["jax"] if IN_JAX_PROCESS else TORCHES)
 def library(request):
     """One view of both libraries. `landed` and `place` ask the library itself, and not us."""
     module = request.getfixturevalue(request.param)
-    if request.param == "torch":
+    if request.param != "jax":
 
         def place(array):
             return array.device.index if array.is_cuda else -1

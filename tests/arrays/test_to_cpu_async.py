@@ -194,7 +194,7 @@ def test_threads_excuse_themselves_from_captures(simulated, monkeypatch, wrap):
 @pytest.mark.parametrize("mode", ["Global", "ThreadLocal", "Relaxed"])
 @pytest.mark.parametrize("non_blocking", [False, True])
 def test_fetch_never_spoils_a_capture(real, request, leaf, mode, non_blocking):
-    real.need_kernels()
+    real.need_hardware("CUDA graphs")
     cupy, host = real.module, noise(3 * copy_threads.BUFFER_BYTES)
     if leaf == "tensor":
         tree = request.getfixturevalue("torch_cuda").tensor(host, device="cuda:0")

@@ -124,7 +124,7 @@ def test_foreign_exit_leaves_an_exit_stacks_entry(virtual):
 def test_consumer_closes_a_decorated_generators_scope_between_steps(gpus):
     @ds.device(gpus[1])
     def generator():
-        exits.enter_context(ds.device(gpus[2], "new"))
+        exits.enter_context(ds.device(gpus[2], gpus.new))
         while True:
             yield gpus.both(), any(gpus.streams())
 

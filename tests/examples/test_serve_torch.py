@@ -1,31 +1,31 @@
 """docs/examples/serve_torch.py, which checks its own answers against the CPU's."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
-from support import ROOT, environment, installed
+from support import ROOT, installed, python
 
 
-def serve(*arguments, **variables):
-    command = [sys.executable, ROOT / "docs" / "examples" / "serve_torch.py", *arguments]
-    done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "All 24 answers match" in done.stdout
-    return re.findall(r"^(\S+) .*served", done.stdout, re.M)
+def serve(run, *arguments, **options):
+    script = f"""
+        import runpy, sys
+        sys.argv[1:] = {arguments!r}
+        runpy.run_path({str(ROOT / "docs/examples/serve_torch.py")!r}, run_name="__main__")
+    """
+    printed = run(script, **options)
+    assert "All 24 answers match" in printed
+    return re.findall(r"^(\S+) .*served", printed, re.M)
 
 
 def test_on_virtual_gpus_and_on_the_cpu():
     installed("torch")
-    assert serve("--virtual", "3") == ["cuda:0", "cuda:1", "cuda:2"]
-    assert serve(CUDA_VISIBLE_DEVICES="") == ["cpu"]
+    assert serve(python, "--virtual", "3") == ["cuda:0", "cuda:1", "cuda:2"]
+    assert serve(python, CUDA_VISIBLE_DEVICES="") == ["cpu"]
 
 
 @pytest.mark.gpu
-def test_on_real_gpus(real):
-    real.need_kernels()
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs PyTorch's build for CUDA")
-    assert set(serve()) == {f"cuda:{gpu}" for gpu in range(real.count)}
+@pytest.mark.parametrize("without_cupy", ["", "1"])
+def test_on_gpus(real, torch_cuda, without_cupy):
+    served = serve(real.python, TESTS_WITHOUT_CUPY=without_cupy)
+    assert served == [f"cuda:{gpu}" for gpu in range(real.count)]

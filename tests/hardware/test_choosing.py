@@ -116,7 +116,8 @@ def test_virtual_gpus_answer():
 
 @pytest.mark.gpu
 def test_real_free_memory_is_cudas(real):
-    real.need_kernels()
+    real.need_hardware("NVML")
+    real.need_cupy()
     script = """
         import cupy, devicestack as ds
         ours, context = ds.memory_info(0), cupy.cuda.driver.ctxGetCurrent()

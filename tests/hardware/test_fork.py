@@ -46,15 +46,16 @@ def test_fork_after_cuda_started_without_nvml():
 
 @pytest.mark.gpu
 def test_real_fork_after_counting(real):
-    real.need_kernels()
+    real.need_hardware("NVML")
+    real.need_cupy()
     assert python(POOL.format("assert ds.is_available()")) == "(True, (0, 0))"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("start", STARTS)
 def test_real_fork_after_cuda_started(real, start):
-    real.need_kernels()
-    check_refused(python(POOL.format(start)))
+    real.need_cupy()
+    check_refused(real.python(POOL.format(start)))
 
 
 def test_child_can_leave_an_inherited_scope_and_finds_no_lock_held():

@@ -42,7 +42,7 @@ def test_lease_is_a_scope_for_the_least_busy_device(gpus, run, stream):
     assert sorted(each[:3] for each in seen) == sorted([(n, n, n) for n in range(gpus.count)] * 2)
     has_streams = stream and gpus.kind != "virtual"
     assert len({each[3] for each in seen} - {0}) == (together.parties if has_streams else 0)
-    assert pool.devices == ds.try_all_gpus() and is_idle(pool)
+    assert pool.devices == [*map(ds.gpu, range(gpus.count))] and is_idle(pool)
 
 
 def test_pool_of_the_cpu():

@@ -16,7 +16,7 @@ def test_kept_thread_has_nothing_of_an_earlier_call(gpus):
     def look():
         return ds.device_stack(), gpus.both(), gpus.streams()
 
-    with ds.device(gpus[2], stream="new"):
+    with ds.device(gpus[2], stream=gpus.new):
         ds.map_devices(ds.gpu(gpus[3]).use, ["cpu"])
     assert ds.map_devices(look, ["cpu"]) == [((ds.cpu(),), (-1, 0), (0, 0, 0, 0))]
 

@@ -8,6 +8,7 @@ import itertools
 import os
 import shutil
 import sys
+import textwrap
 import threading
 
 import devicestack as ds
@@ -112,6 +113,11 @@ def spin(cupy, cycles=CYCLES):
     _spin_kernel(cupy)((1,), (1,), (importlib.import_module("numpy").int64(cycles),))
 
 
+def started_torch():
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
 def values(array):
     return set(ds.to_cpu(array).tolist())
 
@@ -121,9 +127,28 @@ class Gpus:
 
     def __init__(self, kind):
         self.kind = kind
-        self.count = ds.num_gpus()
-        self.module = _backends.active.memory().module
+        self.count = _backends.active.count()
         self.machine = support.machine if kind == "simulated" else None
+        self.has_arrays = kind == "virtual" or _backends.cuda.cupy is not None
+        self.has_kernels = kind != "simulated" or can_simulate_torch()
+        self.new = "new" if self.has_arrays else None  # for `stream=`, which needs CuPy
+        # PyTorch, where it is on these GPUs too. Every check of placement then includes it.
+        self.torch = None if kind == "virtual" else started_torch()
+
+    @property
+    def module(self):
+        """CuPy, or the virtual GPUs' arrays."""
+        self.need_cupy()
+        return _backends.active.memory().module
+
+    def need_cupy(self):
+        if not self.has_arrays:
+            skip_or_fail("needs CuPy", "")
+
+    def python(self, script, **options):
+        """`support.python`, in a process that has GPUs like these."""
+        head = "import support; support.rehearse()\n"
+        return support.python(head + textwrap.dedent(script), **options)
 
     def __getitem__(self, index):
         return index % self.count
@@ -133,7 +158,7 @@ class Gpus:
             skip_or_fail(f"needs {count} GPUs", "")
 
     def need_kernels(self):
-        if self.kind == "simulated" and not can_simulate_torch():
+        if not self.has_kernels:
             skip_or_fail("needs NVRTC, to run kernels on simulated GPUs", "torch_cuda")
 
     def need_hardware(self, what):
@@ -142,15 +167,21 @@ class Gpus:
             skip_or_fail(f"needs {what}, which is not simulated", "")
 
     def landed(self):
-        """Where the plain module allocates, which no part of a scope can fake."""
-        return self.module.empty(1).device.id
+        """Where the plain libraries allocate, which no part of a scope can fake."""
+        found = set()
+        if self.torch is not None:
+            found.add(self.torch.empty(0, device="cuda").device.index)
+        if self.has_arrays:
+            found.add(self.module.empty(1).device.id)
+        assert len(found) == 1, f"PyTorch and CuPy are on GPUs {found}"
+        return found.pop()
 
     def both(self):
         return ds.get_device().id, self.landed()
 
     def streams(self):
         """The pointer of the current stream on each of four GPUs; 0 where there is none."""
-        count = 0 if self.kind == "virtual" else self.count
+        count = self.count if self.kind != "virtual" and self.has_arrays else 0
         return tuple(
             self.module.cuda.get_current_stream(n).ptr if n < count else 0 for n in range(4)
         )
@@ -186,8 +217,10 @@ class Gpus:
     def set_raw(self, gpu):
         if self.kind == "virtual":
             ds.gpu(gpu).create_context().use()
-        else:
+        elif self.has_arrays:
             self.module.cuda.runtime.setDevice(gpu)
+        else:
+            self.torch.cuda.set_device(gpu)
 
 
 def cupy_gpus(kind):

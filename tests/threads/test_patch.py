@@ -84,7 +84,7 @@ def test_scope_default_and_stream_reach_the_job(gpus, patched, way):
     def look():
         return *gpus.both(), gpus.streams()
 
-    with ds.device(gpus[1], stream="new"):
+    with ds.device(gpus[1], stream=gpus.new):
         assert set(way(look)) == {look()}
     assert {(device, streams) for device, _, streams in way(look)} == {(-1, (0, 0, 0, 0))}
     ds.set_default_device(gpus[2])
@@ -118,7 +118,7 @@ def test_worker_keeps_nothing(gpus, kind, made):
         return pool.apply(job) if hasattr(pool, "apply") else pool.submit(job).result()
 
     pool = kind(1) if made == "before" else None
-    with ds.patch_threads(), ds.device(gpus[1], stream="new"):
+    with ds.patch_threads(), ds.device(gpus[1], stream=gpus.new):
         pool = pool or kind(1)
         assert run(gpus.both) == (gpus[1], gpus[1])
         run(ds.gpu(gpus[2]).use)

@@ -158,17 +158,18 @@ class _Thread(ThreadLocal):
 _thread = _Thread()
 
 
-def _follow_cuda(device: Device | None, stream: Any) -> None:
+def _follow_streams(device: Device | None, stream: Any) -> None:
+    """PyTorch's current device needs no follower: every move of a thread includes it."""
     if _backends.active.virtual or _backends.active.forked:  # there is nothing of CUDA's to set
         return
-    gpu = _backends.active.peek()
-    if gpu is None or not torch.cuda.device_count():
-        return
     # All of the thread's streams count, because a copy reads its source on another GPU's.
-    _set_streams([] if device is None else [each for each in local.thread.streams if not each.raw])
-    # `set_stream` changes the GPU. PyTorch may also have put off a return to GPU 0, which its next
-    # operation would make. This mends both.
-    torch.cuda.set_device(gpu)
+    wanted = [] if device is None else [each for each in local.thread.streams if not each.raw]
+    if (wanted or _thread.entered) and torch.cuda.device_count():
+        before = local.thread.snapshot()
+        try:
+            _set_streams(wanted)
+        finally:
+            local.thread.restore_gpu(before)  # `set_stream` goes to its stream's GPU
 
 
 def _set_streams(wanted: list[ScopeStream]) -> None:
@@ -227,7 +228,7 @@ def _swap_device_modes(new: _Modes) -> _Modes:
 
 
 def followers(factories: bool) -> list[Callable[[Device | None, Any], None]]:
-    return [_follow_cuda, _follow_factories] if factories else [_follow_cuda]
+    return [_follow_streams, _follow_factories] if factories else [_follow_streams]
 
 
 def thread_state() -> Callable[[], contextlib.AbstractContextManager[None]]:

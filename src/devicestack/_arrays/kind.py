@@ -147,7 +147,7 @@ def native(dtype: Any) -> Any:
 def working_on(device: Device) -> contextlib.AbstractContextManager[Any]:
     """Bind a GPU for another library's call, which would otherwise visit the current one too.
 
-    That library may have GPUs where CuPy is not installed, and then nothing is bound.
+    JAX may have GPUs where neither CuPy nor PyTorch has any, and then nothing is bound.
     """
     usable = 0 <= device.id and device.id < _backends.active.count()
     return on_gpu(device.id) if usable else contextlib.nullcontext()

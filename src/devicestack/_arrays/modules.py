@@ -45,7 +45,7 @@ def in_scipy(path: str) -> bool:
 
 def _scipy(device: Device) -> Any:
     if device is not DummyDevice and not _backends.active.virtual:
-        _backends.active.memory()  # this says why, if CuPy cannot be imported
+        find(device, "")  # this says why, if CuPy cannot be imported
         from .._backends.cuda.scipy import module
 
         return module

@@ -90,7 +90,7 @@ class _Fetch:
 
     def _start(self, kind: Kind, leaf: Any) -> None:
         log.copying([leaf], DummyDevice)
-        if _backends.active.streams() is None:  # virtual GPUs have nothing to wait for
+        if _backends.active.virtual or not _backends.active.count():  # no event to wait for
             self._transfer.moved[id(leaf)] = kind.copy(leaf, DummyDevice)
         elif kind is GPU:
             self._transfer.moved[id(leaf)] = self._enqueue(leaf)
@@ -128,13 +128,17 @@ class _Fetch:
 @contextlib.contextmanager
 def _beside_other_work(gpu: int, with_pytorch: bool) -> Iterator[None]:
     """In this block, a new thread's copies wait for no other stream, and spoil no capture."""
-    from .._backends.cuda.channel import side_stream
-
     local.thread.move(gpu)  # and stay, because going back would make a context on GPU 0
-    with relaxed(), side_stream(gpu) as stream, contextlib.ExitStack() as entered:
-        if with_pytorch:
-            cuda = sys.modules["torch"].cuda
-            entered.enter_context(cuda.stream(cuda.ExternalStream(stream.ptr, gpu)))
+    cuda = sys.modules["torch"].cuda if with_pytorch else None
+    with relaxed(), contextlib.ExitStack() as entered:
+        if _backends.active.streams() is not None:
+            from .._backends.cuda.channel import side_stream
+
+            stream = entered.enter_context(side_stream(gpu))
+            if cuda is not None:
+                entered.enter_context(cuda.stream(cuda.ExternalStream(stream.ptr, gpu)))
+        elif cuda is not None:
+            entered.enter_context(cuda.stream(cuda.Stream(gpu)))
         yield
 
 
@@ -149,10 +153,10 @@ def _snapshot(kind: Kind, array: Any) -> Any:
 
 def _queued_for(leaves: list[Any]) -> list[QueuedWork]:
     """The work that is queued now on the streams that write these leaves."""
-    if not leaves or (owner := _backends.active.streams()) is None:
+    if not leaves or _backends.active.virtual or not _backends.active.count():
         return []
     streams = {pair for leaf in leaves for pair in _streams_of(leaf)}
-    return [queued_work(gpu, None if each is None else owner.adopt(each)) for gpu, each in streams]
+    return [queued_work(gpu, stream) for gpu, stream in streams]
 
 
 def _streams_of(leaf: Any) -> Iterator[tuple[int, Any]]:

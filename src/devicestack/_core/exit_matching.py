@@ -8,22 +8,19 @@ take someone else's. It must never take one that a `with` is still going to clos
         exits.enter_context(gpu(1))
         with gpu(2), gpu(1):
             exits.close()        # this ends the older entry of gpu(1)
-
-Python calls `__enter__` alike in both cases. Only the caller's bytecode shows whether it was a
-`with`, and that is read here, on these rare exits, so that no entry pays for it.
 """
 
 from __future__ import annotations
 
 import sys
 from contextvars import Context
-from opcode import opmap, opname  # not lazily: generators close when nothing can be imported
 
 from .._checks import users_frame
 from .._errors import ScopeWarning
 from . import abandoned, py311
 from .entry import leave
 from .exits import close_anywhere
+from .owner import by_hand, has_same_self, has_with, is_call
 from .pop import owns, release
 from .stack import CLOSED, PAUSED, Frame, frames, variable
 from .thread import local
@@ -34,7 +31,6 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-PythonFrame = type(sys._getframe())
 _RESUMABLE_CODE = 0x20 | 0x80 | 0x200  # CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR
 _OUT_OF_ORDER = (
     "A scope for {!r} closed while a newer one was still open, which stays in force. The usual"
@@ -102,7 +98,7 @@ def _find(
     """The first entry of `scope` that `caller` made, or may close for another."""
     for frame in among:
         if frame.scope is scope and (
-            frame.owner is caller or _may_close(caller, frame.owner, collected)
+            is_call(frame.owner, caller) or _may_close(caller, frame.owner, collected)
         ):
             return frame
     return None
@@ -112,24 +108,10 @@ def _may_close(caller: FrameType, entered: Any, collected: bool) -> bool:
     if not by_hand(entered):
         return False
     # A generator's `with` may have been entered in another context. It must not take ours.
-    if caller.f_code.co_flags & _RESUMABLE_CODE and _has_with(caller, "__exit__"):
+    if caller.f_code.co_flags & _RESUMABLE_CODE and has_with(caller, "__exit__"):
         return False
     # The collector may close an `ExitStack` anywhere, so that must be the one that entered.
-    return not collected or entered.f_locals.get("self") is caller.f_locals.get("self")
-
-
-def by_hand(entered: Any) -> bool:
-    """Whether this code entered a scope by a call, and not by a `with` that is still open."""
-    if not isinstance(entered, PythonFrame):
-        return False
-    returned = opname[entered.f_code.co_code[entered.f_lasti]].startswith("RETURN")
-    return returned or not _has_with(entered, "__enter__")
-
-
-def _has_with(caller: FrameType, method: str) -> bool:
-    """Whether this code has a `with`, and never calls `method` by name."""
-    code = caller.f_code
-    return method not in code.co_names and opmap["WITH_EXCEPT_START"] in code.co_code[::2]
+    return not collected or has_same_self(entered, caller)
 
 
 def _warn(message: str) -> None:

@@ -2,7 +2,8 @@
 
 It defines no behaviour. Each function here replaces a plain one, does the ordinary case with the
 calls written out, and hands every other case to the plain one before it has changed anything.
-Ordinary means real CUDA, a thread that has a GPU already, no stream, and no `steer`.
+Ordinary means a `with` statement, CuPy on real CUDA, a thread that has a GPU already, no stream,
+and no `steer`.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import os
 from sys import _getframe, modules
 
 from .. import _backends
+from .._backends.cuda import torch_device
 from . import exit_matching, loops, scope
 from .block import Enterable
 from .choice import cache
@@ -18,6 +20,7 @@ from .device import Device
 from .entry import leave
 from .exits import close_anywhere, finish_below
 from .loops.hook import Hook
+from .owner import only_with
 from .scope import Scope
 from .stack import CLOSED, OPEN, Frame, process, variable
 from .thread import Undo, followers, local
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _get, _set, _reset = variable.get, variable.set, variable.reset
-_cuda = _backends.cuda
+_cuda, _new, _listeners = _backends.cuda, object.__new__, loops.listeners
 _plain_device, _plain_step = scope.device, Hook.step
 
 
@@ -41,15 +44,41 @@ def _no_cuda(gpu: int | None = None) -> int:
 _context: Any = _no_cuda
 _set_gpu: Any = _no_cuda
 _gpu_of: dict[int, int] = {}
+# PyTorch's calls (see `torch_device`), once the program has started its CUDA. `_set_gpu` is then
+# PyTorch's too.
+_exchange: Any = None
+_defer: Any = None
+_latest_with: Any = None  # the code that was last found in `only_with`
 
 
 def _learn(context: int, gpu: int | None) -> None:
     """The plain code has found that a thread with this context was on `gpu`."""
     global _context, _set_gpu
     if gpu is not None and (calls := _cuda.bare_calls()) is not None:
-        _context, _set_gpu = calls
+        _context, _set_gpu = calls[0], _set_gpu if _exchange else calls[1]
         if context:
             _gpu_of[context] = gpu
+
+
+def _torch_has_started() -> bool:
+    global _set_gpu, _exchange, _defer
+    if (torch := torch_device.calls()) is None:
+        return False
+    _set_gpu, _defer = torch._cuda_setDevice, torch._cuda_maybeExchangeDevice
+    _exchange = torch._cuda_exchangeDevice
+    return True
+
+
+def _find_asyncio() -> Any:
+    """Stands for asyncio's own function, which is in C, until something has imported that."""
+    global _asyncio_loop
+    if "asyncio" not in modules:
+        return None
+    _asyncio_loop = getattr(modules["asyncio"], "_get_running_loop", _find_asyncio)
+    return loops.asyncio_loop()
+
+
+_asyncio_loop: Any = _find_asyncio
 
 
 def _forget() -> None:
@@ -69,16 +98,22 @@ def device(spec: Any, stream: Any = None) -> Scope:
 
 
 def __enter__(self: Any) -> Any:
+    global _latest_with
     chosen = self._choice if type(self) is Scope and self._stream is None else self
+    caller = _getframe(1)
     if type(chosen) is not Device or followers:
-        return self._enter(_getframe(1))
+        return self._enter(caller)
+    if (code := caller.f_code) is not _latest_with:
+        if id(code) not in only_with:
+            return self._enter(caller)
+        _latest_with = code
     gpu, parent = chosen.id, _get()
     if gpu >= 0:
         if process.unread or _backends.active is not _cuda:
-            return self._enter(_getframe(1))
+            return self._enter(caller)
         context = _context()
         if parent.streams or gpu not in _cuda.bound or context not in _gpu_of:
-            self._enter(_getframe(1))
+            self._enter(caller)
             _learn(context, getattr(_get().undo, "gpu", None))
             return chosen
     frame = Frame()
@@ -90,22 +125,32 @@ def __enter__(self: Any) -> Any:
     frame.streams = parent.streams
     frame.default = frame.own_stream = frame.undo = frame.hook = None
     frame.has_pending_below = False
-    frame.owner = _getframe(1)
+    frame.owner = caller
     frame.state = OPEN
     frame.token = _set(frame)
     if gpu < 0:
-        if not (loops.in_task() if "trio" in modules else loops.asyncio_loop()):
+        if not (loops.in_task() if "trio" in modules else _asyncio_loop()):
             self._entries[frame] = None
         return chosen
     try:
-        frame.undo = undo = Undo(local.thread, _gpu_of[context])
-        if undo.gpu != gpu:
+        undo = _new(Undo)
+        undo.thread = thread = local.thread
+        undo.gpu = home = _gpu_of[context]
+        undo.streams = thread.streams
+        undo.announced = undo.torch_gpu = None
+        undo.backend = _cuda
+        undo.default_gpu = process.gpu
+        frame.undo = undo
+        if _exchange or ("torch.cuda" in modules and _torch_has_started()):
+            undo.torch_gpu = _exchange(gpu)
+        elif home != gpu:
             _set_gpu(gpu)
-        frame.hook = hook = loops.restore_at_step_end(undo)
+        if _asyncio_loop() or "trio" in modules or _listeners:
+            frame.hook = loops.restore_at_step_end(undo)
     except BaseException:
         close_anywhere(frame)
         raise
-    if hook is None:
+    if frame.hook is None:
         self._entries[frame] = None
     return chosen
 
@@ -115,7 +160,18 @@ def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
     if kind is not None or frame.scope is not self or frame.owner is not _getframe(1):
         return exit_matching.close(self, _getframe(1))
     undo = frame.undo
-    if followers or (undo is not None and not _is_only_a_gpu(undo, frame)):
+    if followers or not (
+        undo is None
+        or (  # setting the GPU is all that it takes to leave
+            undo.backend is _cuda
+            and undo.gpu is not None
+            and undo.default_gpu == process.gpu
+            and undo.streams is local.thread.streams
+            and frame.own_stream is None
+            and _set_gpu is not _no_cuda
+            and (_exchange or "torch.cuda" not in modules or not _torch_has_started())
+        )
+    ):
         return None if leave(frame) else exit_matching.close(self, _getframe(1))
     try:
         _reset(frame.token)
@@ -126,24 +182,14 @@ def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
     self._entries.pop(frame, None)
     if undo is not None:
         _set_gpu(undo.gpu)
+        if undo.torch_gpu is not None and undo.torch_gpu != undo.gpu:
+            _defer(undo.torch_gpu)
     parent = frame.parent
     if parent.state is not OPEN or parent.has_pending_below:
         finish_below(frame)
 
 
-def _is_only_a_gpu(undo: Undo, frame: Frame) -> bool:
-    """Whether setting the GPU is all that it takes to leave `frame`."""
-    return (
-        undo.backend is _cuda
-        and undo.gpu is not None
-        and undo.default_gpu == process.gpu
-        and undo.streams is local.thread.streams
-        and frame.own_stream is None
-        and _set_gpu is not _no_cuda
-    )
-
-
-def step(hook: Hook, top: Frame, callback: Any, *args: Any) -> Any:
+def step(hook: Hook, top: Frame, callback: Any, args: tuple[Any, ...]) -> Any:
     gpu = top.gpu
     if (
         gpu is None
@@ -152,15 +198,18 @@ def step(hook: Hook, top: Frame, callback: Any, *args: Any) -> Any:
         or hook.running is not None
         or _backends.active is not _cuda
     ):
-        return _plain_step(hook, top, callback, *args)
+        return _plain_step(hook, top, callback, args)
     try:
-        home = _gpu_of[_context()]
-        _set_gpu(gpu)
+        home = torch_home = _gpu_of[_context()]
+        if _exchange or ("torch.cuda" in modules and _torch_has_started()):
+            torch_home = _exchange(gpu)
+        else:
+            _set_gpu(gpu)
     except Exception:
         home = None
     if home is None:
         _learn(_context(), _cuda.peek())
-        return _plain_step(hook, top, callback, *args)
+        return _plain_step(hook, top, callback, args)
     hook.running = callback
     try:
         return callback(*args) if args else callback()
@@ -168,8 +217,10 @@ def step(hook: Hook, top: Frame, callback: Any, *args: Any) -> Any:
         hook.running = None
         if hook.undo is None:
             _set_gpu(home)
+            if torch_home != home:
+                _defer(torch_home)
         else:  # the step has moved the thread itself
-            hook.undo = hook.undo.with_gpu(home)
+            hook.undo = hook.undo.with_gpu(home, torch_home)
             hook.end()
 
 
@@ -179,7 +230,7 @@ def wrap_call_soon(hook: Hook, loop: Any, bare: Any, wrapped: Any) -> Any:
 
     def run(callback: Any, *args: Any) -> None:
         try:
-            step(hook, _get(), callback, *args) if args else step(hook, _get(), callback)
+            step(hook, _get(), callback, args)
         except Exception:
             run.__qualname__ = repr(callback)  # the loop reports the error under this name
             raise

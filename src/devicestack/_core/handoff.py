@@ -105,12 +105,12 @@ class Handoff:
 
     def end(self, gpus: Iterable[int] = ()) -> None:
         """Wait for the work on `gpus`, and for any that the submitter's streams cannot follow."""
-        backend = _backends.active
+        backend, to_finish = _backends.active, set(gpus)
         owner = backend.streams() if self.gpu is not None or backend.has_context() else None
         if owner is not None and (gpus or self._marks or owner.per_thread_default):
-            streams = owner.in_use()
-            for gpu in {*gpus, *(gpu for gpu in streams if owner.is_per_thread(streams[gpu]))}:
-                finish(gpu)
+            to_finish |= {gpu for gpu, each in owner.in_use().items() if owner.is_per_thread(each)}
+        for gpu in () if backend.virtual or backend.forked else to_finish:
+            finish(gpu)
 
 
 def _stream_for_job(owner: CudaStreams, gpu: int, current: Any) -> ScopeStream:

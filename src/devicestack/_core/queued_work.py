@@ -74,13 +74,7 @@ def queued_work(gpu: int, stream: Any = None) -> QueuedWork:
     if gpu < 0:
         return QueuedWork(gpu)
     with on_gpu(gpu):
-        owner = _backends.active.streams()
-        if owner is None:
-            return QueuedWork(gpu)
-        stream = stream or owner.current(gpu)
-        mark = owner.mark(gpu, stream, sleeping=True)
-        thread = threading.get_ident() if owner.is_per_thread(stream) else None
-        work = QueuedWork(gpu, (gpu, stream.ptr, thread), mark)
+        work = QueuedWork(gpu, *_backends.active.record(gpu, stream) or ())
         work.poll()
         return work
 

@@ -6,7 +6,7 @@ from sys import _getframe
 
 from . import loops
 from .choice import current
-from .exit_matching import by_hand
+from .owner import by_hand, owner_of
 from .stack import Frame, variable, wanted
 from .thread import followers, local
 
@@ -45,12 +45,12 @@ class Rebind:
         device, top = current(), variable.get()
         if wanted(top) is not None or followers:
             entry = _Entry(top)
-            self._open.setdefault(_getframe(1), []).append(entry)
+            self._open.setdefault(owner_of(_getframe(1)), []).append(entry)
             loops.restore_at_step_end(entry.undo)
         return device
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        owner = self._owner(_getframe(1))
+        owner = self._owner(owner_of(_getframe(1)))
         if owner is not None:
             entry = self._open[owner].pop()
             if not self._open[owner]:

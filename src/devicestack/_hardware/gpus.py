@@ -34,14 +34,14 @@ def num_gpus() -> int:
     Returns
     -------
     int
-        0 without CuPy, a driver or a GPU. It never raises.
+        0 without a driver or a GPU. Without CuPy, PyTorch's GPUs count after `steer("torch")`.
     """
-    return _backends.active.count()
+    return _backends.count_for_choice()
 
 
 def is_available() -> bool:
     """Whether a GPU is usable. `check_cuda_available` gives the reason when none is."""
-    return _backends.active.count() > 0
+    return num_gpus() > 0
 
 
 def check_cuda_available() -> None:
@@ -50,9 +50,9 @@ def check_cuda_available() -> None:
     Raises
     ------
     DeviceUnavailableError
-        With the reason why there is none, and its cure.
+        With the reason why there is none, and the fix.
     """
-    _backends.active.check(0)
+    _backends.check_for_choice(0)
 
 
 def try_gpu(i: SupportsIndex = 0) -> Device:

@@ -12,7 +12,6 @@ from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice, gpu
 from .._errors import DeviceUnavailableError, InvalidDeviceError
 from .device_lists import device_list
-from .gpus import try_all_gpus
 
 
 class MemoryInfo(NamedTuple):
@@ -85,7 +84,7 @@ def emptiest_gpu(devices: DevicesLike | None = None, *, min_free: float = 0) -> 
     wanted = check_integer("min_free", whole, 0)
     if devices is None:
         existing(gpu(0))
-    gpus = sorted(set(try_all_gpus() if devices is None else device_list(devices)), key=int)
+    gpus = sorted(set(device_list("all" if devices is None else devices)), key=int)
     free = [each.free for each in _ask(gpus)]
     if max(free) < wanted:
         pairs = zip(gpus, free, strict=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from .. import _backends
 from .._argument_types import DevicesLike
 from .._checks import check_integer, check_timeout
 from .._core.device import Device
@@ -49,7 +50,10 @@ class DevicePool:
                 " your own, open `with device(dev, stream=...)` inside the lease."
             )
         self._stream: str | None = check_stream(stream)
-        self._places = Places(resolve_devices(devices), per_device)
+        found = resolve_devices(devices)
+        if stream is not None and any(each.id >= 0 for each in found):
+            _backends.active.require_cupy("`stream=`")
+        self._places = Places(found, per_device)
 
     @property
     def devices(self) -> list[Device]:

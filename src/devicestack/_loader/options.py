@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from .. import _backends
 from .._arrays.find_kind import of_library
 from .._arrays.kind import Kind
 from .._checks import as_integer, check_callable, check_integer, check_timeout
@@ -42,11 +43,15 @@ def check_devices(device: Any, devices: Any) -> list[Device]:
     if device is not None and devices is not None:
         raise ValueError("Pass device or devices, not both.")
     if devices is not None:
-        return device_list(devices)
-    try:
-        return [existing(as_device(device))]
-    except TypeError as error:
-        raise TypeError(f"device: {error}") from None
+        found = device_list(devices)
+    else:
+        try:
+            found = [existing(as_device(device))]
+        except TypeError as error:
+            raise TypeError(f"device: {error}") from None
+    if any(each.id >= 0 for each in found):
+        _backends.active.require_cupy("A `DeviceLoader` onto a GPU")
+    return found
 
 
 def check_arrays(arrays: object, devices: list[Device]) -> Kind | None:

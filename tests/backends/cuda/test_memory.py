@@ -17,11 +17,8 @@ def cupy(real):
 
 
 @pytest.fixture
-def torch(cupy):
-    torch = need("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return torch
+def torch(cupy, torch_cuda):
+    return torch_cuda
 
 
 def test_pytorch_follows_a_scope_and_its_tensors_are_found(real, torch):
@@ -31,8 +28,7 @@ def test_pytorch_follows_a_scope_and_its_tensors_are_found(real, torch):
     assert ds.get_device_from_array(tensor) == ds.as_device(tensor.device) == device
     assert ds.get_device_from_array(torch.ones(3).pin_memory()) is ds.cpu()
     assert ds.to_device(tensor, device) is tensor
-    with pytest.raises(TypeError, match=r"cupy\.from_dlpack"):
-        ds.to_cpu(tensor)
+    assert (ds.to_cpu(tensor).is_cpu, ds.to_cpu(tensor).tolist()) == (True, [1, 1, 1])
 
 
 @pytest.mark.parametrize("stream", [None, "new"])
@@ -66,7 +62,8 @@ def test_pytorchs_own_stream_can_be_the_scopes(cupy, torch):
         assert torch.cat(sums).tolist() == ROWS.sum(1, "d").tolist()
 
 
-def test_jax_arrays_and_devices(cupy):
+def test_jax_arrays_and_devices(real):
+    real.need_hardware("JAX's CUDA")
     installed("jax")
     script = """
         import jax, devicestack as ds
@@ -87,18 +84,20 @@ def test_sparse_matrix_is_found(real, cupy):
 
 @pytest.mark.parametrize("per_thread", [0, 1])
 @pytest.mark.parametrize("pool", ["MemoryPool", "MemoryAsyncPool"])
-def test_kernels_read_whole_batches_under_each_allocator(cupy, pool, per_thread):
+def test_kernels_read_whole_batches_under_each_allocator(real, cupy, pool, per_thread):
+    if pool == "MemoryAsyncPool":
+        real.need_hardware("CUDA's own memory pools")
     script = f"""
         import cupy, numpy, devicestack as ds
-        from support.gpus import spin
+        gpus = support.Gpus({real.kind!r})
         cupy.cuda.set_allocator(cupy.cuda.{pool}().malloc)
         rows = numpy.arange(64 * 4096).reshape(64, 4096)
         for stream in (None, "new"):
             with ds.device(0, stream=stream):
                 sums = []
                 for batch in ds.DeviceLoader(rows, batch_size=2):
-                    spin(cupy, 2_000_000)
+                    gpus.stall(cycles=2_000_000)
                     sums.append(ds.to_gpu(batch, ds.num_gpus() - 1, copy=True).sum(1))
                 print(ds.gather(sums, "cpu").tolist() == rows.sum(1).tolist())
     """
-    assert python(script, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=per_thread) == "True\nTrue"
+    assert real.python(script, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=per_thread) == "True\nTrue"

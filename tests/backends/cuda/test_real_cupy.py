@@ -79,7 +79,8 @@ def test_random_numbers_are_those_of_one_stream(real, cupy, warm):
     assert numpy.array_equal(draws("new"), draws(None))
 
 
-def test_numba_kernel_on_a_cupy_array(cupy):
+def test_numba_kernel_on_a_cupy_array(real, cupy):
+    real.need_hardware("Numba's kernels")
     pytest.importorskip("numba")
     script = """
         import cupy, warnings, devicestack as ds
@@ -113,7 +114,8 @@ def capture(cupy, body):
 
 
 @pytest.mark.parametrize("around", ["the default stream", "a given stream"])
-def test_capture_in_a_new_stream_that_allocates_and_frees(cupy, around):
+def test_capture_in_a_new_stream_that_allocates_and_frees(real, cupy, around):
+    real.need_hardware("CUDA graphs")
     given = None if around == "the default stream" else cupy.cuda.Stream(non_blocking=True)
     with ds.device(0, stream=given):
         box = [cupy.ones(1024) + 1]
@@ -126,7 +128,8 @@ def test_capture_in_a_new_stream_that_allocates_and_frees(cupy, around):
             assert values(capture(cupy, lambda: box.pop() * 2 + 1)) == {5}
 
 
-def test_new_stream_joins_a_capture_around_it(cupy):
+def test_new_stream_joins_a_capture_around_it(real, cupy):
+    real.need_hardware("CUDA graphs")
     array = cupy.zeros(8) + 1
     array += 1
     cupy.cuda.Device().synchronize()
@@ -146,6 +149,7 @@ def test_new_stream_joins_a_capture_around_it(cupy):
 @pytest.mark.parametrize("waiters", [2, 64])
 def test_waits_never_spoil_a_capture(real, cupy, waiters):
     """With more than 32 busy streams, one of the library's threads polls."""
+    real.need_hardware("CUDA graphs")
     array = cupy.zeros(8)
     array += 1
 

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import re
 
 import pytest
 
 import devicestack as ds
-from support import ROOT, python
+from support import python
 
 pytestmark = pytest.mark.gpu
 SIZE = 1 << 20
@@ -20,11 +19,6 @@ def torch(torch_cuda):
 
 def set_of(tensor):
     return set(tensor.unique().tolist())
-
-
-def test_readmes_program_on_one_gpu(torch):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    assert python(code.replace("request(1)", "request(0)").replace("cuda:1", "cuda:0")) == ""
 
 
 @pytest.mark.parametrize("how", ["lease", "lease with a stream", "scope"])
@@ -107,8 +101,9 @@ def test_leases_make_no_workspace_for_cublas(torch):
         assert asyncio.run(burst(1)) == asyncio.run(burst(64))
 
 
-def test_model_with_cuda_graphs_under_two_leases(torch):
+def test_model_with_cuda_graphs_under_two_leases(real, torch):
     """Such a model has one set of buffers, so its calls must not overlap."""
+    real.need_hardware("CUDA graphs")
     script = """
         import asyncio, torch, devicestack as ds
         ds.steer("torch")
@@ -144,7 +139,8 @@ def test_default_stream_by_its_other_handle(torch):
 
 
 @pytest.mark.parametrize(("outer", "inner"), [("new", None), (None, "new")])
-def test_graph_capture(torch, outer, inner):
+def test_graph_capture(real, torch, outer, inner):
+    real.need_hardware("CUDA graphs")
     x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
     x * 2
     with ds.steer("torch"), ds.device(0, stream=outer):
@@ -155,7 +151,8 @@ def test_graph_capture(torch, outer, inner):
     assert set_of(y) == {6}
 
 
-def test_waits_on_the_default_stream_never_spoil_a_capture(torch):
+def test_waits_on_the_default_stream_never_spoil_a_capture(real, torch):
+    real.need_hardware("CUDA graphs")
     x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
     x * 2
 

@@ -59,7 +59,7 @@ def test_reader_goes_back_to_its_own_device(gpus, run_on, how):
 
     async def main(pause):
         await read(pause)
-        with ds.device(gpus[2], "new"):
+        with ds.device(gpus[2], gpus.new):
             await read(pause)
         assert (gpus.both(), gpus.streams()) == ((-1, 0), (0, 0, 0, 0))
 
@@ -70,7 +70,7 @@ def test_reader_goes_back_to_its_own_device(gpus, run_on, how):
 
 def test_newer_scopes_and_child_tasks_keep_theirs(gpus, run):
     async def tokens():
-        with ds.device(gpus[1], "new"):
+        with ds.device(gpus[1], gpus.new):
             yield asyncio.create_task(child())
 
     async def child():

@@ -16,7 +16,7 @@ from support import eager_factory
 
 IDS = st.integers(-1, 3)
 LEAVES = st.tuples(
-    st.sampled_from(["sleep", "sleep", "to_thread", "timer", "use", "litter", "collect"]),
+    st.sampled_from(["sleep", "sleep", "to_thread", "timer", "use", "litter", "collect", "work"]),
     IDS,
     st.just([]),
 )
@@ -88,6 +88,19 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
         if devices != state[:2] or not all(each.allows(ptr, in_a_job) for each, ptr in pairs):
             wrong.append((state, devices, ptrs))
 
+    def work(elsewhere, here):
+        """Kernels of both libraries, and PyTorch's own visits to another GPU."""
+        if (torch := gpus.torch) is not None:
+            with torch.cuda.device(elsewhere):
+                tensor = torch.ones(2, device="cuda")
+            moved = (tensor * 2).to("cuda") + 1
+            if (moved.device.index, moved.tolist()) != (here, [3, 3]):
+                wrong.append(moved)
+        if gpus.has_arrays and gpus.has_kernels:
+            array = gpus.module.arange(2) + 1
+            if (array.device.id, array.tolist()) != (here, [1, 2]):
+                wrong.append(array)
+
     async def play(program, state):
         """Returns the expected state, because `use()` changes it."""
         tasks = []
@@ -106,6 +119,8 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
                     litter(id)
                 elif action == "collect":
                     gc.collect(1)
+                elif action == "work":
+                    work(max(id, 0), state.gpu)
                 elif action == "use" and id >= 0:
                     ds.gpu(id).use()
                     state = inner
@@ -117,7 +132,7 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
                         exits.enter_context(ds.as_device(id))
                         await play(body, inner)
                 elif action == "stream":
-                    with ds.device(id, stream="new"), new_stream(state, id) as streams:
+                    with ds.device(id, stream=gpus.new), new_stream(state, id) as streams:
                         await play(body, inner._replace(streams=streams))
                 elif action == "none":
                     with ds.device(None):
@@ -144,7 +159,7 @@ def test_get_device_and_cupy_agree_at_every_step(gpus, run, programs, eager):
 
     @contextlib.contextmanager
     def new_stream(state, id):
-        if id < 0 or gpus.kind == "virtual":
+        if id < 0 or gpus.kind == "virtual" or not gpus.new:
             yield state.streams
             return
         new = Stream(gpus.streams()[id], outer=state.streams[id])

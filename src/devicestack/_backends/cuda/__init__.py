@@ -1,1 +1,1 @@
-"""The CuPy backend: the only code that imports CuPy."""
+"""Real GPUs, through CuPy or through PyTorch alone. No other package imports CuPy."""

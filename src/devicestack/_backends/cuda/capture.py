@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -21,7 +22,7 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 def _exchange_mode() -> Any:
     """The driver's call, or None where the GPUs are not NVIDIA's."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
         return None
     return driver.cuThreadExchangeStreamCaptureMode

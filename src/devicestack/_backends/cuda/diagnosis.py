@@ -5,14 +5,20 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from ..._errors import DeviceUnavailableError
 from . import nvml, visibility
 
 if TYPE_CHECKING:
     from .devices import CudaBackend
 
 INSTALL = (
-    "Install 'cupy-cuda12x[ctk]', which brings the CUDA libraries that kernels need. To use a"
-    " toolkit of your own, install the cupy-cuda12x or cupy-cuda13x that matches nvcc --version."
+    "Run `pip install 'cupy-cuda12x[ctk]'`, which brings the CUDA libraries that kernels need."
+    " Beside PyTorch or a toolkit of your own, install the cupy-cuda12x or cupy-cuda13x that"
+    " matches its CUDA."
+)
+NOT_STEERED = (
+    f"CuPy is not installed. {INSTALL} A program that uses PyTorch needs no CuPy: call"
+    ' steer("torch") first, and its GPUs count.'
 )
 _OTHER_REFUSAL = "nvidia-smi may work even so. Look for NVRM lines in dmesg, or reload the driver."
 _MISMATCH = "The CUDA driver library does not match the kernel's. Reboot, or remove cuda-compat."
@@ -29,6 +35,13 @@ _FORKED = (
 )
 
 
+def needs_cupy(feature: str) -> DeviceUnavailableError:
+    return DeviceUnavailableError(
+        f"{feature} needs CuPy, which is not installed. PyTorch supplies this program's GPUs, for"
+        f" its tensors and modules alone. {INSTALL}"
+    )
+
+
 def explain(backend: CudaBackend, gpu: int, count: int) -> str:
     if count:
         valid = "1 GPU, cuda:0" if count == 1 else f"{count} GPUs, cuda:0 to cuda:{count - 1}"
@@ -43,9 +56,13 @@ def explain(backend: CudaBackend, gpu: int, count: int) -> str:
 def _why_none(backend: CudaBackend) -> str:
     if backend.forked:
         return _FORKED
-    if (failure := backend.import_error) is not None:
-        if isinstance(failure, ModuleNotFoundError) and failure.name == "cupy":
-            return f"CuPy is not installed. {INSTALL}"
+    if backend.why_no_torch is not None:
+        return (
+            f"CuPy is not installed, and PyTorch cannot supply GPUs: {backend.why_no_torch}."
+            f" {INSTALL}"
+        )
+    if backend.runtime is None:
+        failure = backend.import_error
         return (
             f"CuPy is installed but fails to import ({type(failure).__name__}: {failure})."
             " Reinstall it, and keep just one cupy package."
@@ -63,9 +80,10 @@ def _why_none(backend: CudaBackend) -> str:
             " or use device('cpu')."
         )
     if driver // 1000 < runtime // 1000:
+        library = "PyTorch" if backend.cupy is None else "CuPy"
         return (
-            f"the NVIDIA driver is too old. It supports CUDA {version(driver)} and CuPy needs"
-            f" {runtime // 1000}.0. Update the driver, or install CuPy for an older CUDA."
+            f"the NVIDIA driver is too old. It supports CUDA {version(driver)} and {library} needs"
+            f" {runtime // 1000}.0. Update the driver, or install {library} for an older CUDA."
         )
     error = None
     if backend.started or visibility.count_without_cuda() != 0:

@@ -18,7 +18,7 @@ def addresses(backend: CudaBackend) -> list[str]:
     backend.count()  # this finds out whether CUDA has started
     if not backend.started and (found := visibility.addresses_without_cuda()) is not None:
         return found
-    ask = backend.cupy.cuda.runtime.deviceGetPCIBusId
+    ask = backend.runtime.deviceGetPCIBusId
     return [_tidy(ask(gpu)) for gpu in range(backend.count_with_cuda()[0])]
 
 

@@ -43,7 +43,7 @@ class Hook:
         if top.gpu is not None or top.streams or process.gpu is not None or followers:
             self.undo = local.thread.match_anyway(top)
 
-    def step(self, top: Frame, callback: Any, *args: Any) -> Any:
+    def step(self, top: Frame, callback: Any, args: tuple[Any, ...]) -> Any:
         """Call `callback` with the thread matched to `top`."""
         if self.running is UNHOOKED:
             self.end()
