@@ -179,7 +179,7 @@ FALLBACKS = """
 def test_falling_back_past_gpus_warns_once(with_nvml, first):
     (warning,) = with_nvml(FALLBACKS.format(first), gpus=None, without=["cupy"]).splitlines()
     assert warning.startswith("<string> This machine has a GPU")
-    assert "Install 'cupy-cuda12x" in warning
+    assert "pip install 'cupy-cuda12x" in warning
 
 
 @pytest.mark.parametrize("machine", [{"listed": 0}, {"CUDA_VISIBLE_DEVICES": ""}], ids=str)
