@@ -2,19 +2,23 @@
 
 A program is correct as it stands: code hands arrays only to what it starts, and gets them back only
 by waiting for that. Tasks, jobs and bound calls may be started in a scope and waited for outside.
-The reverse is a documented limit, so no program does it.
+The reverse is a documented limit, so no program does it. Two scopes that are open at once may pass
+an array through a queue, once its writer has waited for it.
 """
 
 import asyncio
 import functools
 import itertools
 import os
+import queue
+import threading
 
 import numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import devicestack as ds
+import support
 
 SIZE = 4096
 ARRIVALS = ["await", "stream", "both"]
@@ -23,7 +27,7 @@ index = st.integers(0, 3)
 gpu_number = st.sampled_from([1, 1, 1, 2])
 simple = st.one_of(
     st.tuples(st.sampled_from(["write", "upload"])),
-    st.tuples(st.sampled_from(["copy", "replace", "move", "free", "read"]), index),
+    st.tuples(st.sampled_from(["copy", "replace", "move", "free", "read", "compute"]), index),
     st.tuples(st.sampled_from(["on_default", "in_map_devices"]), index),
 )
 
@@ -49,6 +53,8 @@ def asynchronous(body):
         st.tuples(st.just("task"), body),
         st.tuples(st.just("requests"), st.sampled_from(ARRIVALS), listed(simple)),
         st.tuples(st.sampled_from(CALLS), plain_code),
+        st.tuples(st.just("pipeline"), st.sampled_from(["writer", "reader"]), listed(simple)),
+        st.tuples(st.just("together"), plain_code),
     )
 
 
@@ -104,6 +110,15 @@ class Code:
         if self.arrays:
             source = ds.to_gpu(self.arrays[at % len(self.arrays)])
             self.arrays.append(self.gpus.late_copy(source, cycles=1_000_000))
+
+    def compute(self, at):
+        """`x = f(x)`, by kernels that need temporaries. Without kernels it is a copy."""
+        if self.gpus.kind == "simulated" and not support.can_simulate_torch():
+            self.replace(at)
+        elif self.arrays:
+            x = ds.to_gpu(self.arrays.pop(at % len(self.arrays)))
+            self.gpus.stall(cycles=1_000_000)
+            self.arrays.append((x + x) + (x + x + x))
 
     def replace(self, at):
         """`x = f(x)`"""
@@ -194,6 +209,48 @@ class Code:
 
         for child in await asyncio.gather(*(request(self.child()) for _ in range(3))):
             self.adopt(child)
+
+    def side_by_side(self, *works):
+        """Start a thread for each, in a scope of its own. All enter, and then all go on."""
+        start = threading.Barrier(len(works), timeout=support.WAIT)
+
+        def run(work, code):
+            start.wait()
+            with ds.device(self.gpus[1], self.stream):
+                start.wait()
+                work(code)
+                start.wait()
+            return code
+
+        with ds.ThreadPoolExecutor(len(works)) as pool:
+            futures = [pool.submit(run, work, self.child()) for work in works]
+        for future in futures:
+            self.adopt(future.result())
+
+    def together(self, steps):
+        self.side_by_side(*[lambda code: code.run([("write",), *steps])] * 3)
+
+    def pipeline(self, drops_last, steps):
+        """One open scope passes arrays to another, and either may be the last to drop them."""
+        arrays, taken = queue.SimpleQueue(), threading.Semaphore(0)
+
+        def write(code):
+            for _ in range(3):
+                code.write()
+                ds.get_device().stream.synchronize()
+                arrays.put(code.arrays[-1] if drops_last == "writer" else code.arrays.pop())
+                taken.acquire(timeout=support.WAIT)
+                if drops_last == "writer":
+                    code.arrays.pop()
+            code.run(steps)
+
+        def read(code):
+            for _ in range(3):
+                code.arrays.append(arrays.get(timeout=support.WAIT))
+                code.replace(-1)
+                taken.release()
+
+        self.side_by_side(write, read)
 
     def job(self, steps):
         future = self.pool.submit(self.child().run, steps)

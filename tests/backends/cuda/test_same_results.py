@@ -149,22 +149,24 @@ def test_array_that_a_given_stream_reads_after_the_scope(cupy_gpus, scope):
         assert values(x) == expected
 
 
-def test_held_blocks_come_back_and_temporaries_are_never_held(cupy_gpus, scope, run):
+def test_held_blocks_come_back(cupy_gpus, scope, run, monkeypatch):
+    # Under this bound each block is large enough to go back by itself, and not in a batch.
+    monkeypatch.setattr(need("devicestack._backends.cuda.reuse"), "MAX_HELD", 16 << 10)
     used = cupy_gpus.module.get_default_memory_pool().used_bytes
 
     async def main():
         with scope as device:
             ds.empty_cache(device)  # of what earlier tests' copies and streams still hold
             before = used()
-            assert len({cupy_gpus.late_write()[0].data.ptr for _ in range(5)}) == 1
             for give_back in (device.synchronize, lambda: ds.empty_cache(device)):
                 kept = cupy_gpus.late_write()
                 await asyncio.sleep(0)
                 del kept
                 assert used() > before
                 give_back()
-                cupy_gpus.module.empty(1)
-                assert used() == before
+                next_array = cupy_gpus.module.empty(1)
+                assert used() == before + next_array.data.mem.size
+                del next_array
 
     gc.collect()
     run(main())
@@ -443,3 +445,32 @@ def test_job_of_a_task_that_outlived_two_scopes_leaves_their_streams(cupy_gpus, 
     with ds.ThreadPoolExecutor(1) as pool:
         pool.submit(closed.wait, WAIT)
         run(main())
+
+
+def test_array_that_its_maker_drops_while_another_open_scope_reads_it(cupy_gpus, scope):
+    """No thread enters or leaves a scope meanwhile, so nothing shows that the array has left."""
+    turn, queue, results = threading.Barrier(2, timeout=WAIT), [], []
+
+    @scope
+    def produce():
+        turn.wait()
+        for _ in range(4):
+            array, expected = cupy_gpus.late_write()
+            ds.get_device().stream.synchronize()
+            queue.append((array, expected))
+            turn.wait()
+            turn.wait()
+        assert_written([cupy_gpus.late_write()])
+
+    @scope
+    def consume():
+        turn.wait()
+        for _ in range(4):
+            turn.wait()
+            results.append((cupy_gpus.late_copy(queue[0][0]), queue.pop()[1]))
+            turn.wait()
+
+    with ds.ThreadPoolExecutor(2) as pool:
+        for future in [pool.submit(produce), pool.submit(consume)]:
+            future.result()
+    assert_written(results)

@@ -7,17 +7,19 @@ hold all of them up, and spoil a graph capture on any of them.
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import cupy
 
+_side_streams: dict[object, Any] = {}
 
-@functools.cache
+
 def side_stream(gpu: int, user: object = None) -> Any:
     """A stream of the current GPU, which is `gpu`. It lasts, because PyTorch may remember it."""
-    return cupy.cuda.Stream(non_blocking=True)
+    if (gpu, user) not in _side_streams:
+        _side_streams.setdefault((gpu, user), cupy.cuda.Stream(non_blocking=True))
+    return _side_streams[gpu, user]
 
 
 class Channel:

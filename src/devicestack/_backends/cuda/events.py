@@ -6,6 +6,8 @@ from typing import Any
 
 import cupy
 
+PER_THREAD = 2  # cudaStreamPerThread
+
 # An event belongs to the GPU that is current when it is made, and so does the default stream.
 # Each function therefore visits `gpu`, and returns. The thread must have a CUDA context already.
 

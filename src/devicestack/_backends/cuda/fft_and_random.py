@@ -17,11 +17,20 @@ import cupy
 CUPY_VERSION = tuple(map(int, cupy.__version__.split(".")[:2]))
 _draw_lock = threading.RLock()
 _last_draws: dict[int, Any] = {}  # a mark after the latest draw on each GPU
+_installed = False
 
 
-@functools.cache
 def install() -> None:
-    """The first new stream calls this. Neither change alters a result on one stream."""
+    """Each new stream calls this. Neither patch alters a result on one stream."""
+    global _installed
+    if not _installed:
+        with _draw_lock:
+            if not _installed:
+                _patch()
+                _installed = True
+
+
+def _patch() -> None:
     if CUPY_VERSION < (14, 3):  # from then on, CuPy itself keeps a plan for each stream
         cupy.fft._fft.get_plan_cache = _PlansOfThisStream
     with contextlib.suppress(ImportError):  # cuRAND is not installed, so nothing can draw

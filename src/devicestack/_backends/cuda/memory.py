@@ -17,8 +17,8 @@ import numpy
 from ..._trees.location import order_of
 from . import reuse
 from .capture import relaxed
+from .events import PER_THREAD
 from .state import free_cached, pools_of
-from .streams import PER_THREAD
 
 _PINNED = 1  # cudaMemoryTypeHost
 _OUT_OF_MEMORY = 2

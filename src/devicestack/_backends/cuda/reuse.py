@@ -15,10 +15,14 @@ The block is then *held* until the work that was queued at that moment has ended
 
 On the right, `x` was made before any new stream and has no wrapper. A memory hook sees its free,
 and makes `mine` wait.
+
+A CUDA graph keeps the addresses that its capture used, and nothing tells us when the graph is
+dropped. So a block that a capture has allocated or freed is kept for good.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import weakref
@@ -28,6 +32,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cupy
 
+from ..._errors import DeviceUnavailableError, type_name
 from . import events
 from .capture import relaxed
 
@@ -39,6 +44,9 @@ _thread_allocator = cupy.cuda.memory._get_thread_local_allocator
 _set_thread_allocator = cupy.cuda.memory._set_thread_local_allocator
 _guards: dict[int, Guard] = {}  # by the handle of each stream that is lent
 _all_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+_in_graphs: list[Any] = []
+# CuPy's pool keeps a freed block for its own stream, and `cudaFree` waits for the whole GPU.
+_SAFE_TO_HOLD = cupy.cuda.memory.PooledMemory, cupy.cuda.Memory, cupy.cuda.ManagedMemory
 
 
 class _Block(NamedTuple):
@@ -52,10 +60,6 @@ class Guard:
 
     def __init__(self, lender: Lender) -> None:
         self._lender = lender
-        # A new turn begins whenever any thread enters or leaves a new stream. A block that is made
-        # and freed by one thread in one turn is a temporary, which no other stream has seen.
-        self.turn = object()  # not a counter, which racing threads could set back
-        self.temporary = 0  # the address of the temporary that is being freed
         self._bases: dict[int, Any] = {}  # by the handle of each lent stream
         self._freed: deque[_Block] = deque()  # held, and not counted yet. It needs no lock
         self._dropped: list[_Block] = []  # held, with no marks yet
@@ -67,8 +71,17 @@ class Guard:
 
     def lent(self, stream: Any) -> None:
         _guards[stream.ptr] = self
+
+    def follow_bases(self) -> bool:
+        """Put later scopes after the bases that may still read a block. False if that must wait.
+
+        A stream that waited for a base in the middle of a capture would be drawn into the capture.
+        """
+        if any(base.is_capturing() for base in self._unfollowed):
+            return False
         while self._unfollowed:
             events.order(self._lender.gpu, self._unfollowed.pop(), self._lender.meeting)
+        return True
 
     def taken_back(self, stream: Any) -> None:
         del _guards[stream.ptr]
@@ -78,33 +91,32 @@ class Guard:
     def enter(self, loan: Loan) -> Callable[[], None]:
         """Watch this thread's memory while it is on the loan's stream. Call the result to stop."""
         self._bases[loan.stream.ptr] = loan.base
-        self._next_turn()
-        displaced, hook = _thread_allocator(), None
-        if not isinstance(displaced, _Allocator):
-            _set_thread_allocator(_Allocator(cupy.cuda.get_allocator()))
-        if loan.base is not None:
-            hook = _BaseWaits(loan).__enter__()
+        thread, displaced = threading.get_ident(), _thread_allocator()
+        _set_thread_allocator(_Allocator(loan.allocators.get(thread, _chosen_allocator())))
+        hook = None if loan.base is None else _BaseWaits(loan).__enter__()
 
         def leave() -> None:
-            self._next_turn()
+            # A task may await inside `using_allocator`, and its next step must get that allocator.
+            loan.allocators[thread] = _chosen_allocator()
             _set_thread_allocator(displaced)
             if hook is not None:
                 hook.__exit__(None, None, None)
 
         return leave
 
-    def _next_turn(self) -> None:
-        self.turn = object()
-        self.temporary = 0
-
     def allocate(self, allocator: Any, size: int, stream: Any) -> Any:
-        if (self._freed or self._held_bytes) and not stream.is_capturing():
+        if stream.is_capturing():
+            with relaxed():
+                _in_graphs.append(pointer := allocator(size))
+            return pointer
+        if self._freed or self._held_bytes:
             self._let_go_of_what_was_read()
         try:
             pointer = allocator(size)
         except cupy.cuda.memory.OutOfMemoryError:
             self.let_go_now()
             pointer = allocator(size)
+        _check_memory(pointer)
         owner = _Owner(self, _Block(pointer, stream.ptr, self._bases.get(stream.ptr)))
         whole = pointer.mem
         wrapped = cupy.cuda.UnownedMemory(whole.ptr, whole.size, owner, self._lender.gpu)
@@ -113,8 +125,14 @@ class Guard:
     def hold(self, block: _Block) -> None:
         """A block has been freed. That can happen on any thread, and under anybody's lock.
 
-        So this makes no call of CUDA, and never waits for the lender's lock.
+        So this method waits neither for the GPU nor for the lender's lock.
         """
+        stream = cupy.cuda.get_current_stream(self._lender.gpu)
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # after a fork
+            # Asking about a default stream could create a CUDA context.
+            if stream.ptr > events.PER_THREAD and stream.is_capturing():
+                _in_graphs.append(block.pointer)
+                return
         self._freed.append(block)
         if self._lender.lock.acquire(blocking=False):
             try:
@@ -144,7 +162,7 @@ class Guard:
         with self._lender.lock, relaxed():
             self._count_freed()
             while self._held_bytes:
-                if not self._marked:
+                if not self._marked and self._is_time_to_ask():
                     self._marked, self._dropped = self._dropped, []
                     self._marks = self._mark_readers(self._marked)
                 if not self._marked or not all(mark.done for mark in self._marks):
@@ -154,23 +172,34 @@ class Guard:
             if self._held_bytes > MAX_HELD:
                 self.let_go_now()
 
+    def _is_time_to_ask(self) -> bool:
+        """Asking the readers costs CUDA calls for each of them, so small blocks go in batches."""
+        is_batch = len(self._dropped) >= len(self._lender.lent) or self._held_bytes > MAX_HELD // 16
+        return is_batch and not self._a_reader_is_capturing()
+
     def let_go_now(self) -> None:
         """Give the pool every held block, by making the streams that could reuse one wait."""
         lender = self._lender
         with lender.lock, relaxed():
-            if blocks := self._take_all():
+            if not self._a_reader_is_capturing() and (blocks := self._take_all()):
                 owners = {lender.lent.get(block.handle, lender.meeting) for block in blocks}
                 for mark in self._mark_readers(blocks):
                     for owner in owners:
                         events.wait(lender.gpu, owner, mark)
                 self._let_go(blocks)
 
+    def _readers(self, blocks: list[_Block]) -> list[Any]:
+        """The streams that may have been given one of these blocks to read."""
+        return [self._lender.meeting, *self._lender.lent.values(), *_bases_of(blocks)]
+
+    def _a_reader_is_capturing(self) -> bool:
+        """Such a stream cannot be asked about its earlier work, or made to wait for another's."""
+        self._count_freed()
+        return any(each.is_capturing() for each in self._readers(self._marked + self._dropped))
+
     def _mark_readers(self, blocks: list[_Block]) -> list[Any]:
-        """A mark on each busy stream that may have been given one of these blocks to read."""
-        lender = self._lender
-        readers = lender.meeting, *lender.lent.values(), *_bases_of(blocks)
-        busy = [each for each in readers if not each.is_capturing() and not each.done]
-        return [events.mark(lender.gpu, each) for each in busy]
+        busy = [each for each in self._readers(blocks) if not each.done]
+        return [events.mark(self._lender.gpu, each) for each in busy]
 
     def _take_all(self) -> list[_Block]:
         self._count_freed()
@@ -185,6 +214,22 @@ class Guard:
 
 def _bases_of(blocks: list[_Block]) -> set[Any]:
     return {block.base for block in blocks if block.base is not None}
+
+
+def check_allocator() -> None:
+    """Refuse an allocator that frees in stream order. Only the memory that it gives can tell."""
+    allocator = _Allocator(None).__wrapped__
+    if not isinstance(getattr(allocator, "__self__", None), cupy.cuda.MemoryPool):
+        _check_memory(allocator(1))
+
+
+def _check_memory(pointer: Any) -> None:
+    if not isinstance(pointer.mem, _SAFE_TO_HOLD):
+        raise DeviceUnavailableError(
+            f"stream='new' cannot be used with an allocator that gives {type_name(pointer.mem)}, as"
+            " RMM's and MemoryAsyncPool do: it could reuse memory that another stream has yet to"
+            " read. Use a cupy.cuda.MemoryPool, or pass a stream of your own and order it yourself."
+        )
 
 
 def let_go_now(gpu: int) -> None:
@@ -203,10 +248,12 @@ def _guards_of(gpu: int) -> list[Guard]:
 
 
 class _Allocator:
-    """Stands in for a thread's allocator while the thread is in a new stream."""
+    """A proxy for a thread's allocator, while the thread is in a new stream."""
 
-    def __init__(self, allocator: Any) -> None:
-        self.__wrapped__ = allocator
+    def __init__(self, chosen: Any) -> None:
+        self.chosen = chosen  # by `using_allocator`, or None
+        found = chosen or cupy.cuda.get_allocator()
+        self.__wrapped__: Any = found.__wrapped__ if isinstance(found, _Allocator) else found
 
     def __call__(self, size: int) -> Any:
         stream = cupy.cuda.get_current_stream()
@@ -216,23 +263,23 @@ class _Allocator:
         return guard.allocate(self.__wrapped__, size, stream)
 
 
+def _chosen_allocator() -> Any:
+    """The allocator that the program has chosen for this thread, or None."""
+    found = _thread_allocator()
+    return found.chosen if isinstance(found, _Allocator) else found
+
+
 class _Owner:
     """Lives for as long as any array uses its block."""
 
-    __slots__ = ("_block", "_guard", "_thread", "_turn")
+    __slots__ = ("_block", "_guard")
 
     def __init__(self, guard: Guard, block: _Block) -> None:
         self._guard = guard
         self._block = block
-        self._turn = guard.turn
-        self._thread = threading.get_ident()
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if is_finalizing():
-            return
-        if self._turn is self._guard.turn and self._thread == threading.get_ident():
-            self._guard.temporary = self._block.pointer.mem.ptr
-        else:
+        if not is_finalizing():
             self._guard.hold(self._block)
 
 
@@ -245,6 +292,7 @@ class _BaseWaits(cupy.cuda.MemoryHook):  # type: ignore[misc]
 
     def free_preprocess(self, device_id: int, mem_ptr: int, **_: int) -> None:
         loan = self._loan
-        is_ours = device_id == loan.lender.gpu and mem_ptr != loan.lender.guard.temporary
-        if is_ours and not loan.stream.is_capturing():
+        if device_id == loan.lender.gpu and not (
+            loan.stream.is_capturing() or loan.base.is_capturing()
+        ):
             events.order(device_id, loan.stream, loan.base)

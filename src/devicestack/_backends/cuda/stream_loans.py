@@ -10,6 +10,7 @@ begins waits for it.
 from __future__ import annotations
 
 import threading
+import types
 import weakref
 from typing import Any
 
@@ -39,30 +40,30 @@ class Lender:
         self._idle: dict[int, Any] = {}  # oldest first
         # Those past MAX_IDLE are let go. One that somebody else keeps alive is lent again.
         self._let_go: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._has_stranded_memory = False
+        self._stranded: set[int] = set()  # the handles of those for which CuPy has cached memory
         self.lock = threading.RLock()  # the collector can end a scope, or free an array, anywhere
         self.guard = reuse.Guard(self)
 
     def lend(self) -> Loan:
         """A stream that no scope is using. The GPU is current."""
+        reuse.check_allocator()
+        fft_and_random.install()
         with self.lock:
             if self.meeting is None:
                 self.meeting = cupy.cuda.Stream(non_blocking=True)
-                fft_and_random.install()
-            stream = self._unused_stream()
+            # A stream that is new to CuPy has no cached block that a base could still be reading.
+            stream = self._unused_stream() if self.guard.follow_bases() else cupy.cuda.Stream()
             self.lent[stream.ptr] = stream
             self.guard.lent(stream)
         return Loan(self, stream)
 
     def _unused_stream(self) -> Any:
         # A stream that has joined a graph capture stays in it until the whole capture ends.
-        for stream in reversed(list(self._idle.values())):
-            if not stream.is_capturing() and self._idle.pop(stream.ptr, None):
-                return stream
-        try:
-            return self._let_go.popitem()[1]
-        except KeyError:
-            return cupy.cuda.Stream()
+        for unused in (self._idle, self._let_go):
+            for stream in reversed(list(unused.values())):
+                if not stream.is_capturing() and unused.pop(stream.ptr, None):
+                    return stream
+        return cupy.cuda.Stream()
 
     def take_back(self, stream: Any) -> None:
         """The meeting stream has waited for all of this stream's work."""
@@ -74,7 +75,7 @@ class Lender:
     def note_free(self, handle: int) -> None:
         """CuPy is about to cache a block for the stream that had this handle."""
         if handle not in self.lent and handle not in self._idle:
-            self._has_stranded_memory = True
+            self._stranded.add(handle)
 
     def _trim(self) -> None:
         """Giving memory to CUDA waits for the whole GPU, so do it only as a burst dies down."""
@@ -82,12 +83,10 @@ class Lender:
         if has_surplus:
             oldest = self._idle.pop(next(iter(self._idle)))
             self._let_go[oldest.ptr] = oldest
-            with relaxed():
-                free_cached(self.gpu, oldest)
-        if self._has_stranded_memory and (has_surplus or not self.lent):
-            self._has_stranded_memory = False
-            with relaxed():
-                free_cached(self.gpu)
+            self._stranded.add(oldest.ptr)
+        while self._stranded and (has_surplus or not self.lent):
+            with relaxed():  # the stream may be gone by now, and CuPy needs only its handle
+                free_cached(self.gpu, types.SimpleNamespace(ptr=self._stranded.pop()))
 
 
 class Loan:
@@ -99,6 +98,7 @@ class Loan:
         self.enclosing: Any = None  # the stream around it
         # The nearest stream around it that is not borrowed, or None if that is the default stream.
         self.base: Any = None
+        self.allocators: dict[int, Any] = {}  # what `using_allocator` chose in it, by thread
         self._end: Any = None  # a mark after its work, from when the scope's body last stopped
 
     def start(self) -> None:

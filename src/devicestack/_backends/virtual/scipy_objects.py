@@ -147,11 +147,16 @@ for _name in _COMPARISONS:
     setattr(_Sparse, _name, _method(_name))
 
 
-@functools.cache
+_classes: dict[Any, Any] = {}
+
+
 def stand_in(source: Any) -> Any:
     """The class that stands for one of SciPy's."""
-    base = _Sparse if hasattr(source, "tocsr") else _Object
-    return _Class(source.__name__, (base,), {"_source": source, "__module__": __name__})
+    if source not in _classes:  # `functools.cache` could give racing threads a class each
+        base = _Sparse if hasattr(source, "tocsr") else _Object
+        attributes = {"_source": source, "__module__": __name__}
+        _classes.setdefault(source, _Class(source.__name__, (base,), attributes))
+    return _classes[source]
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
