@@ -287,3 +287,33 @@ def test_command_line_shows_the_claims(virtual, folder, capsys):
     printed = subprocess.check_output(command, env=environment(), text=True)
     (line,) = (line for line in printed.splitlines() if "claimed" in line)
     assert (line.split()[0], line.endswith(f"by process {os.getpid()}")) == ("cuda:2", True)
+
+
+# As on NFS, where `flock` is a POSIX lock on the whole file. A lock of an open file description
+# is one too, and like `flock` it conflicts with its own process's `lockf`.
+LIKE_NFS = """
+    import fcntl, stat, struct
+    def flock(file, operation, local=fcntl.flock):
+        if stat.S_ISDIR(os.fstat(file).st_mode):
+            return local(file, operation)
+        kind = fcntl.F_RDLCK if operation & fcntl.LOCK_SH else fcntl.F_WRLCK
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, 0, 0, 0))
+    fcntl.flock = flock
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's locks")
+@pytest.mark.parametrize("other", ["LOCK_SH", "LOCK_EX"])
+def test_where_flock_conflicts_with_lockf(folder, other):
+    script = f"""
+    print([worker()[1] for _ in range(5)])
+    import pathlib
+    (path,) = pathlib.Path({str(folder)!r}).glob("*/virtual-1")
+    os.close(lifeline), [os.wait() for _ in range(5)]
+    flock(os.open(path, os.O_RDWR), fcntl.{other})
+    try:
+        ds.claim_gpu([1])
+    except ds.DeviceUnavailableError as error:
+        print("locked the whole file" in str(error))
+    """
+    assert on_virtual_gpus(LIKE_NFS + script) == "[0, 1, 2, 3, 0]\nTrue"

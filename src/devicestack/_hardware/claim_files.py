@@ -14,9 +14,10 @@ import stat
 from pathlib import Path
 
 VARIABLE = "DEVICESTACK_CLAIMS_DIR"
+MAX_CLAIMS = 4096  # on one GPU. Without a bound, a lock on the whole file would keep us looking
 _SLOT_BYTES = 8  # a slot holds its owner's process id, for people to read
 
-_files: dict[str, int] = {}  # descriptors, by the GPU's identity
+_files: dict[str | Path, int] = {}  # descriptors: each GPU's by its identity, and their folder's
 _own: dict[str, int] = {}  # the slots that this process holds. The system does not report those.
 
 
@@ -25,13 +26,13 @@ def claims(identity: str) -> dict[int, int]:
     if (file := _open(identity, create=False)) is None:
         return {}
     taken = {}
-    for slot in itertools.count():
+    for slot in range(MAX_CLAIMS):
         record = os.pread(file, _SLOT_BYTES, slot * _SLOT_BYTES)
         if _own.get(identity) == slot or not _lock(file, slot, os.F_TEST):
             taken[slot] = int.from_bytes(record, "little")
         elif not record:  # an owner locks its slot before it writes there, and so extends the file
-            break
-    return taken
+            return taken
+    raise OSError("another program has locked the whole file")
 
 
 def take(identity: str, slot: int) -> bool:
@@ -73,14 +74,24 @@ def _lock(file: int, slot: int, command: int) -> bool:
 
 def _open(identity: str, create: bool) -> int | None:
     if identity not in _files:
-        import fcntl
-
         if (folder := _folder(create)) is None:
             return None
         _files[identity] = os.open(folder / identity, os.O_RDWR | os.O_CREAT, 0o600)
-        with contextlib.suppress(BlockingIOError):  # systemd's cleaner of /tmp spares such a file
-            fcntl.flock(_files[identity], fcntl.LOCK_SH | fcntl.LOCK_NB)
+        _protect_from_cleaning(folder)
     return _files[identity]
+
+
+def _protect_from_cleaning(folder: Path) -> None:
+    """systemd's cleaner of /tmp spares a folder that has an `flock`, and all the files in it.
+
+    A claim's own file must get no such lock, because on NFS that would conflict with `lockf`.
+    """
+    import fcntl
+
+    if folder not in _files:
+        _files[folder] = os.open(folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):
+            fcntl.flock(_files[folder], fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def _folder(create: bool) -> Path | None:

@@ -99,12 +99,13 @@ def _claim_least_used(gpus: list[int]) -> _Claim:
         _backends.active.check(gpus[-1])
     try:
         # Processes that count alike try for the same slot. One gets it, and the others count again.
-        while True:
+        for _ in range(claim_files.MAX_CLAIMS):
             taken = {gpu: claim_files.claims(identities[gpu]) for gpu in gpus}
             gpu = min(gpus, key=lambda each: len(taken[each]))
             slot = next(slot for slot in itertools.count() if slot not in taken[gpu])
             if claim_files.take(identities[gpu], slot):
                 return _Claim(weakref.ref(_backends.active), identities[gpu], from_id(gpu))
+        raise OSError("another program has locked the whole file")
     except OSError as error:
         raise DeviceUnavailableError(
             f"claim_gpu cannot record its claim ({error}). Set {claim_files.VARIABLE} to a local"
