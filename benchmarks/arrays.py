@@ -3,10 +3,12 @@
 With BENCHMARK_RELEASE set to the `src` folder of a release, `to_device` races that release's too.
 
 Targets, as a limit and an aim: `xp.zeros(1)` 3 times NumPy's; a cached call 2 and 1 times CuPy's;
-`to_device` 1 and 0.7 times release 0.3.0's. With no scope the first two miss, because they must
+`to_device` 1 and 0.7 times release 0.3.0's, and 15 and 10 times as long for a tree ten times the
+size. With no scope the first two miss, because they must
 look for a worker's default and the process's.
 """
 
+import dataclasses
 import importlib.util
 import os
 import sys
@@ -38,9 +40,29 @@ def transfer(package, tree, arguments, number):
     return statement(f"to_device(tree, {arguments})", names, number)
 
 
+@dataclasses.dataclass
+class Node:
+    data: object
+    children: list
+
+
+def family(leaves):
+    """Dataclasses that each refer back to their parent, in an attribute that is no field."""
+    parent = Node(None, [Node(numpy.zeros(1), []) for _ in range(leaves)])
+    for child in parent.children:
+        child.parent = parent
+    return parent
+
+
 def walks():
-    sizes = {f"{n:,} leaves": transfer(ds, nested(n), "'cpu'", 50_000 // n) for n in (1000, 10_000)}
-    report("to_device on a tree that is in place; 10x is linear", race(sizes, 21), "us")
+    for title, tree, arguments, sizes in (
+        ("a tree that is in place", nested, "'cpu'", (1000, 10_000)),
+        ("dataclasses with back-references, copied", family, "'cpu', copy=True", (100, 1000)),
+    ):
+        cases = {
+            f"{n:,} leaves": transfer(ds, tree(n), arguments, 5 * sizes[1] // n) for n in sizes
+        }
+        report(f"to_device on {title}; 10x is linear", race(cases, 21), "us")
 
 
 def load_release(folder):

@@ -238,3 +238,23 @@ def test_forked_child_starts_empty_even_while_a_result_is_being_made():
         print(owner(False) == owner(True) == parent)
     """
     assert python(script, gpus=2) == "True\nTrue"
+
+
+def test_order_of_keywords_counts():
+    names = ds.cache_per_device(lambda **named: list(named))
+    assert (names(x=2, y=3), names(y=3, x=2)) == (["x", "y"], ["y", "x"])
+
+
+def test_result_is_not_searched_past_its_tree():
+    class Visited(list):
+        def __iter__(self):
+            raise AssertionError("it was searched")
+
+    class Plan:
+        neighbours = None
+
+    plan, cycle = Plan(), []
+    plan.neighbours = Visited([1])
+    cycle.append(cycle)
+    assert ds.cache_per_device(lambda: {"plan": plan})()["plan"] is plan
+    assert ds.cache_per_device(lambda: cycle)() is cycle

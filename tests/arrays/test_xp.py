@@ -164,3 +164,11 @@ def test_gpus_own_xp_lacks_what_cupy_lacks(gpus):
         False,
         True,
     )
+
+
+def test_module_of_a_device_equals_its_plain_module(gpus):
+    host, gpu = ds.cpu().xp, ds.gpu(gpus[1]).xp
+    assert (host == numpy, numpy == host, host != numpy) == (True, True, False)
+    assert (gpu == numpy, gpu == gpus.module, host == gpus.module) == (False, True, False)
+    assert (host.fft == numpy.fft, host.fft == numpy, host == gpu) == (True, False, False)
+    assert {numpy: "host", gpus.module: "gpu"}[gpu] == "gpu" and host in {numpy}

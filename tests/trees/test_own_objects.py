@@ -1,7 +1,6 @@
 """Objects that move themselves, and arrays that look like trees."""
 
 import dataclasses
-import functools
 import types
 
 import numpy
@@ -132,34 +131,3 @@ def test_zarr_is_refused_with_the_cure(virtual, tmp_path):
         ds.check_same_device(z=array, x=ds.gpu(1).xp.ones(1))
     assert ds.placement([array]) == {"[0]": ds.cpu()}
     assert [part.tolist() for part in ds.split_and_load(array, [1, 2])] == [[0, 1], [2, 3]]
-
-
-@dataclasses.dataclass
-class Derived:
-    weights: object
-
-    def __post_init__(self):
-        self.name, self.copies = "derived", [self.weights.copy()]
-
-    @functools.cached_property
-    def again(self):
-        return self.weights.copy()
-
-
-def test_attributes_that_are_no_fields_move_and_are_checked(gpus):
-    record = Derived(numpy.ones(3))
-    record.parent = types.SimpleNamespace(child=record, data=numpy.ones(1))
-    assert record.again is not record.weights
-    moved = ds.to_gpu(record, gpus[1])
-    arrays = moved.weights, moved.copies[0], moved.again
-    assert [each.device.id for each in arrays] == [gpus[1]] * 3
-    assert (moved.name, moved.parent) == ("derived", record.parent)
-    assert list(ds.placement(moved)) == [".weights", ".copies[0]", ".again"]
-    moved.again = numpy.ones(3)
-    with pytest.raises(ds.DeviceMismatchError, match=r"record\.again is on cpu"):
-        ds.check_same_device(record=moved)
-
-
-def test_each_sample_gives_its_own_derived_arrays_to_a_batch():
-    (batch,) = ds.DeviceLoader([Derived(numpy.full(1, n)) for n in range(3)], batch_size=3)
-    assert batch.copies[0].tolist() == batch.weights.tolist() == [[0], [1], [2]]

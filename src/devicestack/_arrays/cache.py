@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,7 +21,8 @@ from .._core.handoff import finish
 from .._core.stack import variable
 from .._errors import DeviceError, type_name
 from .._trees import holders
-from .find_kind import FOREIGN, kind_of
+from .._trees import tree as trees
+from .find_kind import kind_of
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -129,8 +131,7 @@ def _making_once(function: Callable[..., Any], device: Device) -> Callable[..., 
     guard = threading.RLock()
 
     def make(*args: Any, **kwargs: Any) -> Any:
-        named = sorted(kwargs.items())
-        key = args, *named, *map(type, args), *(type(value) for _, value in named)
+        key = args, *kwargs.items(), *map(type, (*args, *kwargs.values()))
         with guard:
             lock = locks.setdefault(key, threading.RLock())
         with lock:
@@ -148,9 +149,14 @@ def _finish(result: object, id: int) -> None:
     """Wait for the work behind a result. PyTorch and JAX may have used streams of their own."""
     if id >= 0:
         finish(id)
-    for _, array in holders.arrays_in([result], attributes=True):
-        with contextlib.suppress(DeviceError):  # it is on a device that has no backend
-            (kind_of(array) or FOREIGN).finish(array)
+        torch = sys.modules.get("torch")  # the result may hide a tensor in any object
+        if torch is not None and not _backends.active.virtual and torch.cuda.is_initialized():
+            torch.cuda.current_stream(id).synchronize()
+    with contextlib.suppress(ValueError):  # it is no tree
+        for leaf in trees.look_inside(result)[0]:
+            with contextlib.suppress(DeviceError):  # it is on a device that has no backend
+                if holders.is_array(leaf) and (kind := kind_of(leaf)) is not None:
+                    kind.finish(leaf)
 
 
 def _virtual_results(real: _Results) -> _Results:

@@ -33,6 +33,7 @@ __all__ = [
     "must_move",
     "needs_copy",
     "places_of",
+    "warn_of_link",
 ]
 
 _warned: weakref.WeakSet[type] = weakref.WeakSet()
@@ -163,6 +164,19 @@ def _warn_of_strays(leaf: Any, target: int | None, path: Callable[[], str]) -> N
             f"{path()}{inside} is an array, but stays where it is, because devicestack cannot move"
             f" the {type_name(leaf)} that holds it. Give that class a __to_device__(device) method,"
             " make it a dataclass, or keep it out of the tree.",
+        )
+
+
+def warn_of_link(record: Any, name: str, target: int | None, seen: set[int]) -> None:
+    """Warn if arrays stay behind in a link. One tree's links share `seen`, to take linear time."""
+    if type(record) in _warned:
+        return
+    if (inside := holders.stray(vars(record)[name], target, seen)) is not None:
+        _warn_once(
+            record,
+            f"{type_name(record)}.{name}{inside} is an array, but stays where it is, because"
+            f" .{name} is not a declared field, and leads to a cycle or to a {type_name(record)}."
+            " Declare the field, or put what it refers to in the same tree.",
         )
 
 

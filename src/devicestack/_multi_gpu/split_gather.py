@@ -209,7 +209,7 @@ def gather(parts: Iterable[Any], device: DeviceLike = None, axis: int = 0) -> An
         raise TypeError(f"parts must be a list with one item for each device, not {quote(parts)}")
     if not (parts := list(parts)):
         raise ValueError("parts is empty. Pass at least one.")
-    shape = trees.flatten(parts[0], _is_whole)[1]
+    shape = trees.shape_for_joining(parts[0], _is_whole)
     try:
         columns = trees.columns(shape, parts)
     except trees.ShapeMismatchError as found:

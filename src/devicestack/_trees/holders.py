@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 _CODE = (type, type(sys), type(locate))  # classes, modules and functions
 _MappingProxy: Any = type(type.__dict__)
-# A search for arrays that no field declares gives up on an object larger than this.
-_STRAY_SEARCH = 2000
+# A leaf can lead to the whole program, so a search inside one gives up after this many objects.
+SEARCH_LIMIT = 2000
 
 
 def moves_itself(value: object) -> bool:
@@ -79,9 +79,9 @@ def _wraps_arrays(value: object) -> bool:
     return moves_itself(value) and not hasattr(type(value), "__dlpack_device__")
 
 
-def stray(leaf: object, target: int | None) -> str | None:
+def stray(leaf: object, target: int | None, seen: set[int] | None = None) -> str | None:
     """The path in `leaf` of an array that is not on `target`. Any array counts if that is None."""
-    for path, value in reachable(leaf, limit=_STRAY_SEARCH):
+    for path, value in reachable(leaf, limit=SEARCH_LIMIT, seen=seen):
         if is_array(value):
             try:
                 if locate(value) not in (None, target):
@@ -89,19 +89,6 @@ def stray(leaf: object, target: int | None) -> str | None:
             except DeviceError:  # it is on a device that has no backend
                 return path
     return None
-
-
-def belongs_to_tree(attribute: object, record: object) -> bool:
-    """Whether an attribute that is no field holds arrays, as a `cached_property`'s value may.
-
-    An attribute that leads back to its record, or to a copy of it, is a parent and lies outside.
-    """
-    if type(attribute) in SCALARS:
-        return False
-    if is_array(attribute):
-        return True
-    found = [value for _, value in reachable(attribute, limit=_STRAY_SEARCH)]
-    return any(map(is_array, found)) and not any(type(each) is type(record) for each in found)
 
 
 def is_array(value: object) -> bool:
@@ -115,24 +102,30 @@ def is_array(value: object) -> bool:
 
 
 def reachable(
-    root: object, closed: tuple[Any, ...] = (), limit: int | None = None
+    root: object,
+    closed: tuple[Any, ...] = (),
+    limit: int | None = None,
+    seen: set[int] | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """`root` and all that its attributes and items lead to, nearest first, each after its path.
 
-    It does not look into arrays, code, or instances of `closed`. It stops after about `limit`
-    objects.
+    It does not look into arrays, code, or instances of `closed`, and stops after about `limit`
+    objects. Searches that share the ids in `seen` pass over what an earlier one has found.
     """
-    found, seen = [("", root)], {id(root)}
+    seen = set() if seen is None else seen
+    found = [] if id(root) in seen else [("", root)]
+    seen.add(id(root))
+    yield from found
     for path, value in found:
-        yield path, value
         if isinstance(value, (*closed, *_CODE)) or (is_array(value) and value is not root):
             continue
         if limit is not None and len(found) > limit:
-            continue
+            return
         for step, child in _children(value, limit):
             if type(child) not in SCALARS and id(child) not in seen:
                 seen.add(id(child))
                 found.append((path + step, child))
+                yield found[-1]
 
 
 def _children(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,8 @@
 """The tree walker: tuples, named tuples, lists, mappings and records, nested in any way.
 
-A record is a dataclass, an attrs class or a namespace. Its children are its fields, and any other
-attribute that holds arrays. Other libraries' containers are in `nodes`.
+A record is a dataclass, an attrs class or a namespace. An attribute that a record does not declare
+counts as a field if it holds arrays, unless it is a *link*: one that leads to a cycle, or to a
+record of the same class. Other libraries' containers are in `nodes`.
 """
 
 from __future__ import annotations
@@ -11,16 +12,19 @@ from _collections_abc import Mapping  # `collections.abc` would import all of `c
 
 from .._errors import type_name
 from . import holders, nodes
-from .location import array_types, is_sparse
+from .location import SCALARS, array_types, is_sparse
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
     from typing import Any
 
+    Built = list[tuple[Any, Any]]
+
 MAX_DEPTH = 100
 SimpleNamespace = type(sys.implementation)
 _SEQUENCE, _MAPPING, _RECORD, _FOREIGN = "sequence", "mapping", "record", "foreign"
+_NO_ARRAYS, _ARRAYS, _LINK = range(3)  # what an undeclared attribute leads to
 _FORMS: dict[type, str | None] = {
     **dict.fromkeys((int, float, bool, str, bytes, type(None))),
     list: _SEQUENCE,
@@ -32,13 +36,14 @@ _FORMS: dict[type, str | None] = {
 class Branch:
     """A container's place in a tree. The shape of a leaf is None."""
 
-    __slots__ = ("children", "form", "keys", "node")
+    __slots__ = ("children", "dropped", "form", "keys", "node")
 
     def __init__(self, node: Any, form: str, keys: Sequence[Any], children: list[Shape]) -> None:
         self.node = node
         self.form = form
         self.keys = keys
         self.children = children
+        self.dropped: Sequence[str] = ()  # attributes that a rebuilt record must not have
 
     def step(self, key: Any) -> str:
         """How Python code reaches the child under `key`."""
@@ -98,8 +103,13 @@ def is_foreign(node: object) -> bool:
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Shape]:
     """The leaves in order, and the shape that puts them back. `is_leaf` stops at a container."""
-    leaves: list[Any] = []
-    return leaves, _visit(tree, is_leaf, leaves, 0)
+    walk = Walk(is_leaf)
+    return walk.leaves, walk.visit(tree)
+
+
+def shape_for_joining(tree: Any, is_leaf: Callable[[Any], bool]) -> Shape:
+    """The shape for `columns`. A `cached_property` is left out, so the result computes it anew."""
+    return Walk(is_leaf, joining=True).visit(tree)
 
 
 def is_moved_by_to(node: object) -> bool:
@@ -127,30 +137,89 @@ def look_inside(tree: Any) -> tuple[list[Any], Shape]:
     return list(found.values()), Branch(tree, _FOREIGN, list(found), [None] * len(found))
 
 
-def _visit(node: Any, is_leaf: Callable[[Any], bool] | None, out: list[Any], depth: int) -> Shape:
-    form = form_of(node)
-    if form is None or (is_leaf is not None and is_leaf(node)):
-        out.append(node)
-        return None
-    if depth >= MAX_DEPTH:
-        raise ValueError(
-            f"This tree contains itself or has more than {MAX_DEPTH} levels"
-            f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
-        )
-    keys, first = _keys(node, form), len(out)
-    store = nodes.children(node) if form == _FOREIGN else node
-    children: list[Shape] = []
-    for key in keys:
-        child = getattr(node, key) if form == _RECORD else store[key]
-        if type(child) in array_types:  # the commonest leaf is spared a call
-            out.append(child)
-            children.append(None)
+class Walk:
+    """One walk over one tree, or over several that are to be joined."""
+
+    def __init__(self, is_leaf: Callable[[Any], bool] | None = None, joining: bool = False) -> None:
+        self._is_leaf = is_leaf
+        self._joining = joining
+        self.leaves: list[Any] = []
+        self.links: dict[int, list[str]] = {}  # the names of a record's links, by its id
+        # By a record's class and an object's id. The object is held, so its id is not reused.
+        self._leads: dict[tuple[type, int], tuple[int, Any]] = {}
+
+    def visit(self, node: Any, depth: int = 0) -> Shape:
+        form, leaves = form_of(node), self.leaves
+        if form is None or (self._is_leaf is not None and self._is_leaf(node)):
+            leaves.append(node)
+            return None
+        if depth >= MAX_DEPTH:
+            raise ValueError(
+                f"This tree contains itself or has more than {MAX_DEPTH} levels"
+                f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
+            )
+        keys, first = self.keys(node, form), len(leaves)
+        store = nodes.children(node) if form == _FOREIGN else node
+        children: list[Shape] = []
+        for key in keys:
+            child = getattr(node, key) if form == _RECORD else store[key]
+            if type(child) in array_types:  # the commonest leaf is spared a call
+                leaves.append(child)
+                children.append(None)
+            else:
+                children.append(self.visit(child, depth + 1))
+        if form == _RECORD and _keeps_data_elsewhere(node, leaves[first:]):
+            leaves[first:] = [node]
+            return None
+        branch = Branch(node, form, keys, children)
+        if form == _RECORD and self._joining:
+            branch.dropped = [name for name in _undeclared(node, keys) if _is_cached(node, name)]
+        return branch
+
+    def keys(self, node: Any, form: str) -> Sequence[Any]:
+        """The keys of a container's children."""
+        keys = _declared_keys(node, form)
+        for name in _undeclared(node, keys) if form == _RECORD else ():
+            if not (self._joining and _is_cached(node, name)):
+                leads_to = self._leads_to(vars(node)[name], type(node))
+                if leads_to == _ARRAYS:
+                    keys = [*keys, name]
+                elif leads_to == _LINK:
+                    self.links.setdefault(id(node), []).append(name)
+        return keys
+
+    def _leads_to(self, value: Any, cls: type, depth: int = 0) -> int:
+        """What an undeclared attribute of a `cls` holds. Each object is searched only once."""
+        if type(value) in SCALARS:
+            return _NO_ARRAYS
+        if type(value) is cls or depth >= MAX_DEPTH:
+            return _LINK
+        key = cls, id(value)
+        if key not in self._leads:
+            self._leads[key] = _LINK, value  # the answer, should the search come round to it again
+            found = _NO_ARRAYS
+            for each in self._search(value, cls, depth):
+                if (found := max(found, each)) == _LINK:
+                    break
+            self._leads[key] = found, value
+        return self._leads[key][0]
+
+    def _search(self, value: Any, cls: type, depth: int) -> Iterator[int]:
+        if holders.is_array(value):
+            yield _ARRAYS
+        elif (form := form_of(value)) is None:
+            limit = None if holders.has_contents(value) else holders.SEARCH_LIMIT
+            for _, each in holders.reachable(value, limit=limit):
+                if type(each) is cls:
+                    yield _LINK
+                elif holders.is_array(each):
+                    yield _ARRAYS
         else:
-            children.append(_visit(child, is_leaf, out, depth + 1))
-    if form == _RECORD and _keeps_data_elsewhere(node, out[first:]):
-        out[first:] = [node]
-        return None
-    return Branch(node, form, keys, children)
+            keys = _declared_keys(value, form)
+            store = nodes.children(value) if form == _FOREIGN else value
+            for key in [*keys, *_undeclared(value, keys)] if form == _RECORD else keys:
+                child = getattr(value, key) if form == _RECORD else store[key]
+                yield self._leads_to(child, cls, depth + 1)
 
 
 def _keeps_data_elsewhere(record: Any, leaves: list[Any]) -> bool:
@@ -160,7 +229,7 @@ def _keeps_data_elsewhere(record: Any, leaves: list[Any]) -> bool:
     return not any(holders.is_array(leaf) or holders.has_contents(leaf) for leaf in leaves)
 
 
-def _keys(node: Any, form: str) -> Sequence[Any]:
+def _declared_keys(node: Any, form: str) -> Sequence[Any]:
     if form == _SEQUENCE:
         return range(len(node))
     if form == _MAPPING:
@@ -173,9 +242,18 @@ def _keys(node: Any, form: str) -> Sequence[Any]:
         fields = dataclasses.fields(node)
     elif (fields := getattr(type(node), "__attrs_attrs__", None)) is None:  # type: ignore[assignment]
         return list(vars(node))
-    names = [field.name for field in fields if hasattr(node, field.name)]
-    others = [pair for pair in getattr(node, "__dict__", {}).items() if pair[0] not in names]
-    return names + [name for name, value in others if holders.belongs_to_tree(value, node)]
+    return [field.name for field in fields if hasattr(node, field.name)]
+
+
+def _undeclared(record: Any, declared: Sequence[str]) -> list[str]:
+    known = set(declared)
+    return [name for name in getattr(record, "__dict__", ()) if name not in known]
+
+
+def _is_cached(record: Any, name: str) -> bool:
+    import functools
+
+    return isinstance(getattr(type(record), name, None), functools.cached_property)
 
 
 def flat_dict(keys: Sequence[Any]) -> Shape:
@@ -197,14 +275,15 @@ def path_of(shape: Shape, position: int, prefix: str = "") -> str:
 
 
 def columns(shape: Shape, trees: Sequence[Any], path: str = "") -> list[Sequence[Any]]:
-    """For each leaf of `shape`, that leaf from every one of `trees`."""
+    """For each leaf of a `shape_for_joining`, that leaf from every one of `trees`."""
     if shape is None:
         return [trees]
     keys, form = shape.keys, shape.form
+    walk = Walk(joining=True)
     expected = keys if form == _SEQUENCE else set(keys)
     for position, tree in enumerate(trees):
         if form_of(tree) != form or (
-            len(tree) != len(keys) if form == _SEQUENCE else set(_keys(tree, form)) != expected
+            len(tree) != len(keys) if form == _SEQUENCE else set(walk.keys(tree, form)) != expected
         ):
             raise ShapeMismatchError(path, position, shape.node, tree)
     if form == _FOREIGN:
@@ -220,17 +299,28 @@ def _describe(node: Any) -> str:
     form = form_of(node)
     if form is None:
         return f"a {type_name(node)}"
-    detail = f"of length {len(node)}" if form == _SEQUENCE else f"with keys {_keys(node, form)}"
+    keys = Walk(joining=True).keys(node, form)
+    detail = f"of length {len(keys)}" if form == _SEQUENCE else f"with keys {keys}"
     return f"a {type_name(node)} {detail}"
 
 
-def rebuild(shape: Shape, leaves: Sequence[Any]) -> Any:
-    """A new tree of the same types around `leaves`. The original is not touched."""
-    return leaves[0] if shape is None else _build(shape, iter(leaves))
+def rebuild(shape: Shape, leaves: Sequence[Any], built: Built | None = None) -> Any:
+    """A new tree of the same types around `leaves`. The original is not touched.
+
+    `built` gains each container of the old tree, with the new one that replaces it.
+    """
+    return leaves[0] if shape is None else _build(shape, iter(leaves), built)
 
 
-def _build(branch: Branch, leaves: Iterator[Any]) -> Any:
-    values = [next(leaves) if c is None else _build(c, leaves) for c in branch.children]
+def _build(branch: Branch, leaves: Iterator[Any], built: Built | None) -> Any:
+    values = [next(leaves) if c is None else _build(c, leaves, built) for c in branch.children]
+    new = _like(branch, values)
+    if built is not None:
+        built.append((branch.node, new))
+    return new
+
+
+def _like(branch: Branch, values: list[Any]) -> Any:
     node = branch.node
     cls = type(node)
     if cls is list:
@@ -253,6 +343,8 @@ def _build(branch: Branch, leaves: Iterator[Any]) -> Any:
         else:
             for key, value in zip(branch.keys, values, strict=True):
                 object.__setattr__(new, key, value)
+            for name in branch.dropped:
+                vars(new).pop(name, None)
         return new
     except TypeError as error:
         raise TypeError(

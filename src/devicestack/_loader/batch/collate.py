@@ -52,7 +52,7 @@ def collate(
     """
     if trees.form_of(items[0]) is None:
         return [_stack(Field(items, samples, None, 0), allocate, keep)], None
-    shape = trees.flatten(items[0], trees.is_foreign)[1]
+    shape = trees.shape_for_joining(items[0], trees.is_foreign)
     columns = enumerate(_fields_of(items, samples, shape))
     leaves = [_stack(Field(each, samples, shape, at), allocate, keep) for at, each in columns]
     if not _is_builtin(shape):
