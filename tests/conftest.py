@@ -12,7 +12,7 @@ import devicestack as ds
 import support
 from devicestack import _pytest_plugin
 from devicestack._core import stack
-from support import missing, waits
+from support import missing, patches, waits
 
 settings.register_profile(
     "seeded",
@@ -79,6 +79,7 @@ def clean_slate(monkeypatch):
     yield
     ds.set_default_device(None)
     stack.variable.set(stack.EMPTY)
+    patches.remove()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import sys
 import threading
@@ -20,6 +21,20 @@ async def next_turn() -> None:
     await (_running_trio() or asyncio).sleep(0)
 
 
+def scheduler() -> Callable[[Callable[[], None]], None]:
+    """A function through which any thread can queue a call on the loop that is running now."""
+    if trio := _running_trio():
+        call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+    else:
+        call_soon = asyncio.get_running_loop().call_soon_threadsafe
+
+    def schedule(callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            call_soon(callback)
+
+    return schedule
+
+
 async def until(subscribe: Callable[[Callable[[], None]], bool], timeout: float | None) -> None:
     """Wait until another thread calls what `subscribe` is given, or the time is up.
 
@@ -27,16 +42,7 @@ async def until(subscribe: Callable[[Callable[[], None]], bool], timeout: float 
     """
     trio = _running_trio()
     event = trio.Event() if trio else asyncio.Event()
-    if trio:
-        schedule = trio.lowlevel.current_trio_token().run_sync_soon
-    else:
-        schedule = asyncio.get_running_loop().call_soon_threadsafe
-
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has ended
-            schedule(event.set)
-
-    if subscribe(wake):
+    if subscribe(functools.partial(scheduler(), event.set)):
         await next_turn()
     elif trio:
         with trio.move_on_after(math.inf if timeout is None else timeout):

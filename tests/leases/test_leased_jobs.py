@@ -31,7 +31,20 @@ async def anyio_pool(job):
     await need("anyio.to_thread").run_sync(job, abandon_on_cancel=True)
 
 
-@pytest.mark.parametrize("way", [to_thread, own_pool, anyio_pool])
+async def own_thread(job):
+    ds.Thread(target=job).start()
+    await asyncio.Event().wait()
+
+
+async def own_thread_from_a_daemon(job):
+    """AnyIO's workers are daemons, and so by default is a thread that one of them makes."""
+    await need("anyio.to_thread").run_sync(lambda: ds.Thread(target=job).start())
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    "way", [to_thread, own_pool, anyio_pool, own_thread, own_thread_from_a_daemon]
+)
 def test_requests_that_time_out_still_run_one_at_a_time(gpus, run, way):
     pool, started, finish = ds.DevicePool([gpus[1]]), [], threading.Semaphore(0)
 
@@ -129,3 +142,51 @@ def test_job_that_asks_for_a_lease_of_its_own_gives_its_place_up(virtual):
             future = threads.submit(job)
         gate.set()
     assert (future.result(), taken(pool)) == ((1, 1), 0)
+
+
+def test_job_that_asks_for_a_lease_waits_for_its_sibling(virtual):
+    pool, gate, finish, order = ds.DevicePool([1]), threading.Event(), threading.Event(), []
+
+    def sibling():
+        finish.wait(WAIT)
+        order.append("sibling")
+
+    def asker():
+        gate.wait(WAIT)
+        with pool.lease(WAIT):
+            order.append("asker")
+
+    with ds.ThreadPoolExecutor(2) as threads:
+        with pool.lease():
+            threads.submit(sibling), threads.submit(asker)
+        gate.set()
+        eventually(lambda: pool.waiting or order)
+        finish.set()
+    assert (order, taken(pool)) == (["sibling", "asker"], 0)
+
+
+@pytest.mark.parametrize("kind", ["daemon=True", ".daemon = True", "plain", "plain, patched"])
+def test_threads_that_hold_no_slot(virtual, kind):
+    pool, finish = ds.DevicePool([1]), threading.Event()
+    cls = threading.Thread if "plain" in kind else ds.Thread
+    thread = cls(target=finish.wait, args=(WAIT,), daemon=True if kind == "daemon=True" else None)
+    if kind == ".daemon = True":
+        thread.daemon = True
+    with ds.patch_threads() if "patched" in kind else contextlib.nullcontext(), pool.lease():
+        thread.start()
+    during = taken(pool)
+    finish.set()
+    thread.join()
+    assert during == 0
+
+
+def test_thread_that_outlives_its_block_can_take_a_lease(virtual):
+    pool, gate, seen = ds.DevicePool([1]), threading.Event(), []
+    thread = ds.Thread(
+        target=lambda: gate.wait(WAIT) and seen.append(pool.lease(1)(virtual.both)())
+    )
+    with pool.lease():
+        thread.start()
+    gate.set()
+    thread.join()
+    assert (seen, taken(pool)) == ([(1, 1)], 0)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from .. import _backends
+from .._backends.thread_local import ThreadLocal
 from .._errors import DeviceUnavailableError
 from .stack import (
     EMPTY,
@@ -18,9 +21,11 @@ from .stack import (
     detached,
     frames,
     new_frame,
+    process,
     variable,
     wanted,
     with_workers_default,
+    worker,
 )
 from .streams import NewStream, RawStream, ScopeStream
 from .thread import local, on_gpu, read_default
@@ -38,6 +43,14 @@ class Share(Protocol):
         """End the claim, once the GPU work that this thread has queued has ended."""
 
 
+class _Running(ThreadLocal):
+    shares: tuple[Share, ...] = ()  # those of the jobs that this thread is running
+    initial: Device | None = None  # the GPU that a standard pool's initializer chose for it
+
+
+running = _Running()
+
+
 class Handoff:
     """What a submitter has: a stack, a real GPU and current streams.
 
@@ -53,6 +66,7 @@ class Handoff:
             self.top = detached(self.top)
             self.top.streams = ()
         self.gpu = _backends.active.peek()  # for a stack that names none
+        self._shares: list[Share] = []
         self._streams = self.top.streams
         self._marks: dict[int, Any] = {}
         # A thread with no CUDA context has queued nothing.
@@ -72,6 +86,26 @@ class Handoff:
                     self._marks[gpu] = memory.mark()
             elif stream is not scoped.get(gpu, owner.shared_default):
                 self._streams += (_stream_for_job(owner, gpu, stream),)
+
+    def hold_slots(self) -> Self:
+        """Hold the slots of the enclosing leases from now on, for work that will run once."""
+        self._shares = self._shares or self._new_shares()
+        return self
+
+    def _new_shares(self) -> list[Share]:
+        scopes = [frame.scope for frame in frames(self.top) if frame.scope is not None]
+        return [share for scope in scopes if (share := scope._share_with_job()) is not None]
+
+    def call_holding(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function`. The enclosing leases keep their slots until it returns."""
+        shares, self._shares = self._shares or self._new_shares(), []
+        outer, running.shares = running.shares, (*running.shares, *shares)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            running.shares = outer
+            for share in shares:
+                share.release()
 
     def run(self, work: Callable[[], Any], device: Device | None = None) -> Any:
         """Run on one of the library's own threads. In a scope for `device`, finish its work too."""
@@ -138,31 +172,10 @@ class Job(Handoff):
         if args or kwargs:
             function = functools.partial(function, *args, **(kwargs or {}))
         self.__wrapped__ = function
-        self._shares: list[Share] = []
         own = context_of(function) if context is None else None
         super().__init__(context if own is None else own)
         if own is not None:
             self.top = stack_in(own)  # the function will run under that, whatever is set here
-
-    def queued(self) -> Self:
-        """Hold the places of the leases around this job from now on, for a job that runs once."""
-        self._shares = self._shares or self._new_shares()
-        return self
-
-    def _new_shares(self) -> list[Share]:
-        scopes = [frame.scope for frame in frames(self.top) if frame.scope is not None]
-        return [share for scope in scopes if (share := scope._share_with_job()) is not None]
-
-    def call_holding(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the function. The leases around it keep their places until it returns."""
-        shares, self._shares = self._shares or self._new_shares(), []
-        local.thread.jobs += 1
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            local.thread.jobs -= 1
-            for share in shares:
-                share.release()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         thread, top, undo = local.thread, self.top, None
@@ -171,11 +184,10 @@ class Job(Handoff):
             top = variable.get()
         token = variable.set(top)
         try:
-            try:
-                undo = self.begin(top)
-            except DeviceUnavailableError:  # the job may need no GPU
-                pass
-            return self.call_holding(*args, **kwargs)
+            with initializers_default():
+                with contextlib.suppress(DeviceUnavailableError):  # the job may need no GPU
+                    undo = self.begin(top)
+                return self.call_holding(self.__wrapped__, *args, **kwargs)
         finally:
             variable.reset(token)
             if undo is not None:
@@ -194,6 +206,18 @@ class Job(Handoff):
         return repr(self.__wrapped__)
 
 
+@contextlib.contextmanager
+def initializers_default() -> Iterator[None]:
+    """In this block, the GPU that a pool's initializer chose beats the process's default GPU."""
+    before = worker.device
+    if before is None and process.gpu is not None:
+        worker.device = running.initial
+    try:
+        yield
+    finally:
+        worker.device = before
+
+
 def finish(gpu: int) -> None:
     """Wait for the work that this thread has queued on `gpu`, so that any stream may read it."""
     with on_gpu(gpu) as memory:
@@ -208,8 +232,9 @@ def stack_in(context: contextvars.Context | None) -> Frame:
 def context_of(function: object) -> contextvars.Context | None:
     """The context that a `partial(context.run, ...)`, as `to_thread` submits, will switch to."""
     method = function.func if type(function) is functools.partial else function
-    context = getattr(method, "__self__", None)
-    return context if isinstance(context, contextvars.Context) else None
+    if type(method) is not types.BuiltinMethodType:  # reading an attribute could run user code
+        return None
+    return method.__self__ if type(method.__self__) is contextvars.Context else None
 
 
 def runs_in_other_interpreters(executor: object) -> bool:

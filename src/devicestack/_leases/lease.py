@@ -23,6 +23,7 @@ from .._core.steps import Steps, first_step
 from .._waiting import next_turn, until
 from .places import Places
 from .tenancy import JobShare, LeaseScope, Tenancy, is_inside_a_block
+from .thread_limits import one_more_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
 # An event loop closes an abandoned async generator within this many turns of a `break`.
@@ -52,7 +53,8 @@ class Lease:
                         " waits. Write `async with pool.lease()`, or put `@pool.lease()` directly"
                         " above an `async def`."
                     )
-                served.wait(self._timeout)
+                with one_more_thread():
+                    served.wait(self._timeout)
             return self._open_scope(tenancy)
 
     async def __aenter__(self) -> Device:

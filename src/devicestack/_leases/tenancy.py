@@ -13,11 +13,11 @@ from typing import Any
 
 from .._core import exit_matching, loops
 from .._core.device import Device
+from .._core.handoff import running
 from .._core.loops.hook import NO_HOOK, Hook
 from .._core.queued_work import QueuedWork, queued_work
 from .._core.scope import Scope
 from .._core.stack import frames, variable
-from .._core.thread import local
 from .places import Places, Ticket
 
 
@@ -43,14 +43,14 @@ class Share:
 class JobShare(Share):
     def __init__(self, scope: LeaseScope) -> None:
         super().__init__(scope.places, scope.ticket)
-        self._scope = scope
+        self.scope = scope
 
     def release(self) -> None:
         """End it, once the GPU work that this thread has queued has ended."""
-        device, work = self._scope.ticket.device, QueuedWork(-1)
+        device, work = self.scope.ticket.device, QueuedWork(-1)
         try:
             # A block that is still open waits for that work itself, at its exit.
-            if device is not None and self._scope.block in (None, self.holder):
+            if device is not None and self.scope.block in (None, self.holder):
                 work = queued_work(device.id)
         finally:
             self.release_after(work)
@@ -74,14 +74,11 @@ class LeaseScope(Scope):
         return share if self.places.join(self.ticket, share.holder) else None
 
 
-def inherited_scopes(places: Places) -> list[LeaseScope]:
-    """The leases of this pool that the running code is in, or was started in."""
-    scopes = [frame.scope for frame in frames(variable.get())]
-    return [each for each in scopes if isinstance(each, LeaseScope) and each.places is places]
-
-
 def is_inside_a_block(places: Places) -> bool:
-    return any(each.block in each.ticket.holders for each in inherited_scopes(places))
+    """Whether the running code is in an open lease of this pool, or was started in one."""
+    scopes = [frame.scope for frame in frames(variable.get())]
+    leases = [each for each in scopes if isinstance(each, LeaseScope) and each.places is places]
+    return any(each.block in each.ticket.holders for each in leases)
 
 
 class Tenancy:
@@ -107,10 +104,10 @@ class Tenancy:
             self._hook.at_close[self._ticket] = abandon
 
     def ask(self, wake: Callable[[], None]) -> bool:
-        if local.thread.jobs:
-            # A job that outlived its block would wait for the very place that it holds.
-            for scope in inherited_scopes(self._places):
-                self._places.leave(scope.ticket, *scope.ticket.holders.copy())
+        # A job that outlived its block would otherwise wait for the very slot that it holds.
+        for share in running.shares:
+            if isinstance(share, JobShare) and share.scope.places is self._places:
+                share.release()
         return self._places.ask(self._ticket, wake)
 
     def open_scope(self) -> Device | None:

@@ -36,16 +36,28 @@ def bare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             variable.reset(token)
 
 
-def start_carrying(thread: threading.Thread, start: Callable[[], None], whole: bool) -> None:
-    """Call `start`, so that the thread gets the caller's scopes, and its `whole` context or not."""
+def start_carrying(
+    thread: threading.Thread, start: Run, *, whole: bool, holds_slots: bool = False
+) -> None:
+    """Call `start`, so that the thread gets the caller's scopes.
+
+    With `whole`, the thread gets the caller's other context variables too. With `holds_slots`, the
+    caller's leases keep their slots until the thread ends.
+    """
     # Python 3.14's `Thread(context=...)` beats the caller's.
     own = getattr(thread, "_context", None) if sys.version_info >= (3, 14) else None
     own = own if isinstance(own, contextvars.Context) else None
-    if whole and own is None:
-        handoff = Handoff(contextvars.copy_context())
-        _start_around(thread, lambda: bare(start), functools.partial(_run_in_context, handoff))
-    else:
-        _start_around(thread, start, functools.partial(_run_in_scopes, Handoff(own)))
+    whole = whole and own is None
+    handoff = Handoff(contextvars.copy_context() if whole else own)
+    if holds_slots:
+        handoff.hold_slots()
+
+    def around(run: Run) -> None:
+        if holds_slots:
+            run = functools.partial(handoff.call_holding, run)
+        (_run_in_context if whole else _run_in_scopes)(handoff, run)
+
+    _start_around(thread, functools.partial(bare, start) if whole else start, around)
 
 
 def start_matched(thread: threading.Thread, start: Callable[[], None]) -> None:

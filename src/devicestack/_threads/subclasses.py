@@ -9,7 +9,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .. import _backends
 from .._argument_types import DevicesLike
@@ -25,14 +25,32 @@ T = TypeVar("T")
 
 
 class Thread(threading.Thread):
-    """A `threading.Thread` with the context, the GPU and the streams of whoever calls `start`."""
+    """A `threading.Thread` with the context, the GPU and the streams of whoever calls `start`.
+
+    Started inside a lease, it holds that lease's slot until it ends. A thread that is to live for
+    ever needs `daemon=True`, and then holds no slot.
+    """
 
     __module__ = "devicestack"
+    # A thread inherits `daemon` from its creator, and the workers of AnyIO and Trio are daemons.
+    __daemon_is_inherited = False
+
+    if not TYPE_CHECKING:  # a type checker then sees the standard signature
+
+        def __init__(self, *args, daemon=None, **kwargs):
+            super().__init__(*args, daemon=daemon, **kwargs)
+            self.__daemon_is_inherited = daemon is None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "daemon":
+            self.__daemon_is_inherited = False
 
     def start(self) -> None:
         if self.ident is not None:
             super().start()  # raises the standard error
-        start_carrying(self, super().start, whole=True)
+        holds_slots = self.__daemon_is_inherited or not self.daemon
+        start_carrying(self, super().start, whole=True, holds_slots=holds_slots)
 
 
 class _Initialized(threading.local):
@@ -96,7 +114,7 @@ class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[T]:
-        return bare(super().submit, _run, _as_job(fn, args, kwargs).queued())  # type: ignore[no-any-return]
+        return bare(super().submit, _run, _as_job(fn, args, kwargs).hold_slots())  # type: ignore[no-any-return]
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         # With `buffersize`, later jobs are submitted by whoever reads the results.
@@ -145,4 +163,4 @@ def _run(job: Job) -> Any:
             job.top = new_root(from_id(_initialized.gpu))  # `get_device()` must not say the default
         elif _initialized.gpu is not None:
             job.gpu = _initialized.gpu
-    return job.run(job.call_holding, worker.device)
+    return job.run(functools.partial(job.call_holding, job.__wrapped__), worker.device)

@@ -12,12 +12,22 @@ to see a particular function: it goes by an argument's position, and passes the 
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from .. import _backends
 from .._core import loops
-from .._core.handoff import Job, context_of, runs_in_other_interpreters, stack_in
+from .._core.device import from_id
+from .._core.handoff import (
+    Job,
+    context_of,
+    initializers_default,
+    running,
+    runs_in_other_interpreters,
+    stack_in,
+)
 from .._core.stack import Frame, chosen_in, process, variable, wanted
 from .._core.thread import followers, local
 from .starting import bare, start_carrying, start_matched, starting
@@ -44,16 +54,35 @@ def _standard_job(function: Any) -> Any:
 
 def _on_the_default(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The worker may be older than the process's default, or than its latest change."""
-    undo = local.thread.match_anyway(variable.get())
-    try:
-        return function(*args, **kwargs)
-    finally:
-        local.thread.restore_but_stay(undo)
+    with initializers_default():
+        undo = local.thread.match_anyway(variable.get())
+        try:
+            return function(*args, **kwargs)
+        finally:
+            local.thread.restore_but_stay(undo)
+
+
+def _initialize(initializer: Any, /, *args: Any) -> None:
+    """Call a standard pool's initializer, and note whether it chose a GPU through CUDA itself."""
+    found = _backends.active.peek() or 0
+    initializer(*args)
+    gpu = _backends.active.peek()
+    if gpu is not None and gpu not in (found, process.gpu) and chosen_in(variable.get()) is None:
+        running.initial = from_id(gpu)
+
+
+def _watched(initializer: Any) -> Any:
+    return functools.partial(_initialize, initializer) if callable(initializer) else initializer
+
+
+def _worker(work: Method, pool: Any, queue: Any, initializer: Any, /, *args: Any) -> None:
+    """The main function of an executor's thread. The executor may be older than this wrapper."""
+    work(pool, queue, _watched(initializer), *args)
 
 
 def _queued(make_job: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Make jobs that hold their leases while they queue, where a pool calls each just once."""
-    return lambda function: job.queued() if type(job := make_job(function)) is Job else job
+    return lambda function: job.hold_slots() if type(job := make_job(function)) is Job else job
 
 
 def _making_jobs(**arguments: tuple[int, Callable[[Any], Any]]) -> Wrapper:
@@ -143,10 +172,14 @@ METHODS: dict[str, dict[str, Wrapper]] = {
     "threading": {"Thread.start": _start},
     "concurrent.futures.thread": {
         "ThreadPoolExecutor.submit": _submit,
-        "ThreadPoolExecutor.map": _map,
+        **(
+            {"ThreadPoolExecutor.map": _map, "WorkerContext.initialize": _initialize}
+            if sys.version_info >= (3, 14)
+            else {"_worker": _worker}
+        ),
     },
     "multiprocessing.pool": {  # callbacks are jobs too: joblib submits each next batch from one
-        "ThreadPool.__init__": bare,
+        "ThreadPool.__init__": _making_jobs(initializer=(2, _watched)),
         "ThreadPool.apply_async": _making_jobs(
             func=(1, _queued(_standard_job)),
             callback=(4, _standard_job),
