@@ -7,6 +7,8 @@ an array through a queue, once its writer has waited for it.
 """
 
 import asyncio
+import concurrent.futures
+import contextlib
 import functools
 import itertools
 import os
@@ -19,6 +21,7 @@ from hypothesis import strategies as st
 
 import devicestack as ds
 import support
+from devicestack import _backends
 
 SIZE = 4096
 ARRIVALS = ["await", "stream", "both"]
@@ -280,4 +283,33 @@ def test_programs_within_the_rule_read_the_same_bytes(cupy_gpus):
     def check(steps):
         assert outcome(cupy_gpus, steps, "new") == outcome(cupy_gpus, steps, None)
 
+    check()
+
+
+def test_threads_that_open_the_very_first_new_streams(simulated, monkeypatch):
+    """Each program starts with no stream made, and its threads all begin to make them at once."""
+    cls = type(_backends.active.streams())
+
+    def slow_init(self, *args, init=cls.__init__):
+        with contextlib.suppress(threading.BrokenBarrierError):  # a lock may keep the others out
+            all_here.wait(0.05)
+        init(self, *args)
+
+    @settings(max_examples=5)
+    @given(plain_code)
+    def check(steps):
+        nonlocal all_here
+        all_here, logs = threading.Barrier(3), []
+        for stream in ("new", None):
+            monkeypatch.setattr(_backends.cuda, "_streams", None)
+            codes = [Code(simulated, stream, None, itertools.count(n * 40)) for n in range(3)]
+            with concurrent.futures.ThreadPoolExecutor(3) as plain:
+                list(plain.map(lambda code: code.scope(1, [*steps, ("write",)]), codes))
+            for code in codes:
+                code.scope(1, [("read", -1)])
+            logs.append([code.log for code in codes])
+        assert logs[0] == logs[1]
+
+    all_here = None
+    monkeypatch.setattr(cls, "__init__", slow_init)
     check()
