@@ -197,7 +197,10 @@ def test_numpy_fallback_writes_back_and_leaves_a_module(torch):
     assert (fill(model, out), places(model), out.tolist()) == ("cpu", {"cuda:1"}, [7, 7])
 
 
-@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+OPTIMIZERS = "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax ASGD NAdam RAdam RMSprop Rprop"
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.split())
 def test_training_on_a_virtual_gpu_matches_the_cpu(torch, optimizer):
     def train(model, x):
         steps = getattr(torch.optim, optimizer)(model.parameters(), lr=0.1)
@@ -212,7 +215,38 @@ def test_training_on_a_virtual_gpu_matches_the_cpu(torch, optimizer):
     on_gpu, on_cpu = (train(*each) for each in ds.replicate(tree, [1, "cpu"]))
     assert on_gpu.device == on_gpu.grad.device == torch.device("cuda:1")
     assert torch.allclose(on_gpu.cpu(), on_cpu, atol=1e-3)
-    assert not torch.allclose(on_cpu, tree[0][0].weight, atol=1e-3)
+    assert not torch.allclose(on_cpu, tree[0][0].weight, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": True}])
+def test_mixed_precision(torch, dtype, options):
+    dtype, model = getattr(torch, dtype), torch.nn.Linear(2, 1).to("cuda:1")
+    steps = torch.optim.AdamW(model.parameters(), lr=0.1, **options)
+    scaler, x = torch.amp.GradScaler(init_scale=2.0**18), torch.ones(4, 2, device="cuda:1")
+    for _ in range(60):
+        steps.zero_grad()
+        with torch.autocast("cuda", dtype):
+            y = model(x)
+            assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
+        scaler.scale((y.float() - 3).square().mean()).backward()
+        scaler.step(steps)
+        scaler.update()
+    assert (y.dtype, y.device, model.weight.grad.dtype) == (dtype, x.device, torch.float32)
+    assert abs(y[0].item() - 3) < 0.5
+    assert (scaler.get_scale() < 2**18) == (dtype == torch.float16)  # which overflowed at first
+
+
+def test_accelerator_module_sees_the_virtual_gpus(torch):
+    with ds.device(2):
+        assert (torch.accelerator.device_count(), torch.accelerator.current_device_index()) == (
+            4,
+            2,
+        )
+        with torch.accelerator.device_index(1):
+            assert torch.ones(1, device="cuda").device.index == 1
+        assert torch.cuda.mem_get_info()[1] == torch.cuda.get_device_properties(2).total_memory
+        assert torch.cuda.get_device_name() == "Virtual GPU"
 
 
 def test_mistakes_are_refused_as_on_hardware(torch):

@@ -19,20 +19,31 @@ RUN = """
 def test_every_device_is_checked(gpus, capsys, monkeypatch):
     for name, value in {"LOCAL_RANK": "1", "RANK": "5", "WORLD_SIZE": "8"}.items():
         monkeypatch.setenv(name, value)
-    assert main(["--json", *["--no-kernels"] * (gpus.kind == "simulated")]) == 0
+    assert main(["--json", *["--no-kernels"] * (not gpus.has_kernels)]) == 0
     report = json.loads(capsys.readouterr().out)
     names = {"cpu", *(f"cuda:{gpu}" for gpu in range(gpus.count))}
     assert {each["device"] for each in report["devices"]} == names
     assert {each["landed"] for each in report["checks"]} == names
     assert report["launcher"] == {"name": "torchrun", "local_rank": 1, "rank": 5, "size": 8}
-    gaps = ["kernels, because of --no-kernels."] * (gpus.kind == "simulated")
+    gaps = ["kernels, because of --no-kernels."] * (not gpus.has_kernels)
     assert (report["virtual"], report["not_checked"]) == (gpus.kind == "virtual", gaps)
-    assert len(report["kernels"]) == gpus.count * (gpus.kind == "real")
-    assert gpus.kind == "virtual" or report["versions"]["CuPy"] == gpus.module.__version__
-    assert gpus.kind == "virtual" or "CUDA" in report["versions"]["driver"]
+    if gpus.kind != "virtual":
+        libraries = {*["CuPy"] * gpus.has_arrays, *["PyTorch"] * (gpus.torch is not None)}
+        assert {each["library"] for each in report["checks"]} - {"JAX"} == libraries
+        assert all(set(each["usable_by"]) - {"JAX"} == libraries for each in report["devices"][1:])
+        tried = [each for each in report["kernels"] if each["library"] != "JAX"]
+        assert len(tried) == gpus.count * len(libraries) * gpus.has_kernels
+        assert "CUDA" in report["versions"]["driver"]
+        assert report["versions"]["CuPy"] == (gpus.module.__version__ if gpus.has_arrays else None)
 
 
-def test_kernel_that_cannot_run_exits_1_with_the_cure(simulated, capsys):
+def test_healthy_machine_takes_one_screen(gpus, capsys):
+    assert main(["--no-kernels"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) <= 16 + gpus.count
+
+
+def test_kernel_that_cannot_run_exits_1_with_the_fix(simulated, capsys, monkeypatch):
+    monkeypatch.setattr(simulated.machine, "launch", None)  # as if no kernel suited these GPUs
     assert main([]) == 1
     printed = capsys.readouterr().out
     assert ("FAILED: 4 of 29 checks" in printed, "cupy-cuda12x[ctk]" in printed) == (True, True)

@@ -3,72 +3,85 @@
 from __future__ import annotations
 
 import asyncio
-import os
+import functools
+import importlib.util
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from .. import _backends
 from .._checks import import_numpy
-from .._core.device import Device, DummyDevice
+from .._core.device import Device, DummyDevice, from_id
 from .._core.resolve import get_device, get_device_from_array
-from .._hardware.gpus import current_gpu, is_available, try_all_gpus
+from .._hardware.gpus import current_gpu
 from .._threads.subclasses import ThreadPoolExecutor
+from .libraries import Library, first_line
 
 Check = dict[str, Any]
+Look = Callable[[str, Device], Check]
+Pairs = list[tuple[Device, Device]]
 
 
-def run(kernels: bool) -> dict[str, Any]:
-    gpus = try_all_gpus() if is_available() else []
-    devices = [*gpus, DummyDevice]
-    # Each device is paired with the next one, which is entered inside it.
-    pairs = list(zip(devices, devices[1:] + devices[:1], strict=True))
-    checks = _in_threads(pairs) + asyncio.run(_in_tasks(pairs))
-    gaps = [] if gpus else ["placement on a GPU, because none is usable."]
-    if not _has_numpy():
+def run(libraries: list[Library], kernels: bool) -> dict[str, Any]:
+    """Check each library that has a GPU. If none has, check the virtual GPUs or the CPU alone."""
+    usable = [each for each in libraries if each.gpus]
+    checks: list[Check] = []
+    tried: list[Check] = []
+    for library in usable:
+        with library.following_scopes():
+            checks += _placement(library.name, library.gpus, library.allocate)
+            tried += [_try_kernel(library, from_id(gpu)) for gpu in library.gpus if kernels]
+    count = _backends.active.count()
+    if not usable:
+        checks += _placement("NumPy", list(range(count)), _allocate_virtual)
+    gaps = [] if count else ["placement on a GPU, because none is usable."]
+    if not usable and not _has_numpy():
         gaps.append("real arrays, because NumPy is not installed. Only the devices were compared.")
-    real = [] if _backends.active.virtual else gpus
-    if real and not kernels:
+    if usable and not kernels:
         gaps.append("kernels, because of --no-kernels.")
-    tried = [_try_kernel(gpu) for gpu in real if kernels]
     ok = all(each["ok"] for each in (*checks, *tried))
     return {"checks": checks, "kernels": tried, "not_checked": gaps, "ok": ok}
 
 
-def _try_kernel(gpu: Device) -> Check:
-    """Allocation needs only the driver. A kernel needs the toolkit's compiler and headers too."""
+def _try_kernel(library: Library, gpu: Device) -> Check:
+    """Allocation needs only the driver. A kernel needs code that suits this GPU too."""
     try:
         with gpu:
-            cupy = _backends.active.memory().module
-            # The cache on disk could hide a missing compiler, so the source is new each time.
-            source = f"y = 2 * x /* {os.urandom(8).hex()} */"
-            double = cupy.ElementwiseKernel("int32 x", "int32 y", source, "devicestack_check")
-            found = double(cupy.asarray([1, 2, 3], "int32")).get().tolist()
+            found = library.double([1, 2, 3]).tolist()
         error = None if found == [2, 4, 6] else f"doubling [1, 2, 3] gave {found}"
     except Exception as failure:
-        error = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
-    return {"device": str(gpu), "ok": error is None, "error": error}
+        error = first_line(failure)
+    return {"library": library.name, "device": str(gpu), "ok": error is None, "error": error}
 
 
 def _has_numpy() -> bool:
-    try:
-        return import_numpy() is not None
-    except ImportError:
-        return False
+    return importlib.util.find_spec("numpy") is not None
 
 
-def _check(where: str, asked: Device) -> Check:
+def _allocate_virtual() -> Any:
+    # The plain module, not `xp`, which would put a wrong thread right by itself.
+    return _backends.active.memory().module.empty(1) if _has_numpy() else None
+
+
+def _placement(library: str, gpus: list[int], allocate: Callable[[], Any]) -> list[Check]:
+    devices = [*map(from_id, gpus), DummyDevice]
+    # Each device is paired with the next one, which is entered inside it.
+    pairs = list(zip(devices, devices[1:] + devices[:1], strict=True))
+    look = functools.partial(_look, library, allocate)
+    return _in_threads(pairs, look) + asyncio.run(_in_tasks(pairs, look))
+
+
+def _look(library: str, allocate: Callable[[], Any], where: str, asked: Device) -> Check:
     reported = get_device()
-    if not _has_numpy():
-        landed = current_gpu() if reported.id >= 0 else reported
+    if reported is DummyDevice:
+        landed = get_device_from_array(import_numpy().empty(1)) if _has_numpy() else reported
     else:
-        # The plain module, not `xp`, which would put a wrong thread right by itself.
-        module = _backends.active.memory().module if reported.id >= 0 else import_numpy()
-        landed = get_device_from_array(module.empty(1))
+        landed = current_gpu() if (array := allocate()) is None else get_device_from_array(array)
     names = {"asked": str(asked), "reported": str(reported), "landed": str(landed)}
-    return {"where": where, **names, "ok": asked == reported == landed}
+    return {"library": library, "where": where, **names, "ok": asked == reported == landed}
 
 
-def _in_threads(pairs: list[tuple[Device, Device]]) -> list[Check]:
+def _in_threads(pairs: Pairs, look: Look) -> list[Check]:
     together = threading.Barrier(len(pairs))
 
     def work(outer: Device, inner: Device) -> list[Check]:
@@ -76,8 +89,8 @@ def _in_threads(pairs: list[tuple[Device, Device]]) -> list[Check]:
             with outer:
                 with inner:
                     together.wait()
-                    nested = _check("thread, inner scope", inner)
-                return [nested, _check("thread, after inner scope", outer)]
+                    nested = look("thread, inner scope", inner)
+                return [nested, look("thread, after inner scope", outer)]
         except threading.BrokenBarrierError:  # another thread has the real error
             return []
         except BaseException:
@@ -89,15 +102,15 @@ def _in_threads(pairs: list[tuple[Device, Device]]) -> list[Check]:
         return [check for job in jobs for check in job.result()]
 
 
-async def _in_tasks(pairs: list[tuple[Device, Device]]) -> list[Check]:
+async def _in_tasks(pairs: Pairs, look: Look) -> list[Check]:
     async def work(outer: Device, inner: Device) -> list[Check]:
         with outer:
             with inner:
                 await asyncio.sleep(0)
-                nested = _check("task, inner scope", inner)
+                nested = look("task, inner scope", inner)
             await asyncio.sleep(0)
-            after = _check("task, after inner scope", outer)
-            return [nested, after, await asyncio.to_thread(_check, "task, in to_thread", outer)]
+            after = look("task, after inner scope", outer)
+            return [nested, after, await asyncio.to_thread(look, "task, in to_thread", outer)]
 
     results = await asyncio.gather(*(work(*pair) for pair in pairs))
     return [check for result in results for check in result]

@@ -196,13 +196,22 @@ def _run(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
     else:
         gpu, kwargs["device"] = named, "cpu"
-    result = function(*args, **kwargs)
+    with _autocast_of(gpu):
+        result = function(*args, **kwargs)
     if gpu != _CPU:
         given = [_bearer(each) for each in inputs]
         for bearer in map(_bearer, _tensors(result[0] if name in _PACKING else result)):
             if not any(bearer is each for each in given):  # a view stays with its base
                 _tag(bearer, gpu)
     return result
+
+
+def _autocast_of(gpu: int) -> Any:
+    """The CPU's kernels do a virtual GPU's work, so CUDA's autocast must become the CPU's."""
+    enabled = torch.is_autocast_enabled("cuda")
+    if gpu == _CPU or not (enabled or torch.is_autocast_enabled("cpu")):
+        return contextlib.nullcontext()
+    return torch.autocast("cpu", torch.get_autocast_dtype("cuda"), enabled, cache_enabled=False)
 
 
 def _each_like(results: Any, models: list[Any]) -> Any:
@@ -292,7 +301,20 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     """Virtual work ends before its call returns, and leaves nothing cached."""
 
 
-_STREAM = SimpleNamespace(cuda_stream=0, synchronize=_nothing)
+def _properties(device: Any = None) -> SimpleNamespace:
+    name, (major, minor), _ = _backends.active.info(_index(device))
+    return SimpleNamespace(name=name, major=major, minor=minor, total_memory=_memory(device)[1])
+
+
+def _memory(device: Any = None) -> tuple[int, int]:
+    return _backends.active.free_memory([_index(device)])[0]
+
+
+def _index(device: Any) -> int:
+    return _read("cuda" if device is None else device) or 0
+
+
+_STREAM = SimpleNamespace(cuda_stream=0, synchronize=_nothing, is_capturing=lambda: False)
 # As on hardware, PyTorch's current GPU is the thread's.
 _CUDA: dict[str, Any] = {
     "is_available": lambda: _backends.active.count() > 0,
@@ -302,11 +324,22 @@ _CUDA: dict[str, Any] = {
     "_exchange_device": _switch,
     "_maybe_exchange_device": _switch,
     "current_stream": lambda device=None: _STREAM,
-    "get_device_name": lambda device=None: "Virtual GPU",
-    "get_device_capability": lambda device=None: (0, 0),  # as `device_info` says
+    "get_device_properties": _properties,
+    "mem_get_info": _memory,
     "is_bf16_supported": lambda *_, **__: True,
     "is_current_stream_capturing": lambda: False,
     **dict.fromkeys(("synchronize", "empty_cache", "get_rng_state", "set_rng_state"), _nothing),
+    **dict.fromkeys(("init", "reset_peak_memory_stats"), _nothing),
+}
+# What `torch.accelerator` calls in `torch._C`. Optimizers and trainers ask it, not `torch.cuda`.
+_ACCELERATOR: dict[str, Any] = {
+    "_accelerator_getAccelerator": lambda: torch.device("cuda"),
+    "_accelerator_getDeviceIndex": _CUDA["current_device"],
+    "_accelerator_getStream": _CUDA["current_stream"],
+    "_accelerator_setDeviceIndex": _switch,
+    "_accelerator_exchangeDevice": _switch,
+    "_accelerator_maybeExchangeDevice": _switch,
+    "_accelerator_synchronizeDevice": _nothing,
 }
 
 
@@ -339,6 +372,7 @@ def stand_in(count: int) -> Iterator[None]:
         # A compiled function would not pass through the mode.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(mock.patch.multiple(torch.cuda, **_CUDA))
+        stack.enter_context(mock.patch.multiple(torch._C, create=True, **_ACCELERATOR))
         stack.enter_context(mock.patch("torch.backends.cudnn.is_acceptable", lambda tensor: False))
         stack.enter_context(mock.patch.object(torch._C, "_from_dlpack", from_dlpack))
         stack.enter_context(mock.patch.object(threading.Thread, "_bootstrap_inner", start_thread))
