@@ -11,6 +11,7 @@ from . import ROOT
 DEFAULT = [
     "scopes",
     "gpu_scopes",
+    "torch_scopes",
     "loops",
     "streams",
     "arrays",

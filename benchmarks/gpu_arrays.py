@@ -51,8 +51,8 @@ def compare(runner, nbytes):
 
 
 def main():
-    if rehearsal := support.rehearsed_gpus():
-        support.simulate(rehearsal)
+    if rehearsal := support.rehearse():
+        print(f"{rehearsal} simulated GPUs")
     ds.set_default_device(0)
     print(ds.device_info(0))
     with asyncio.Runner() as runner:

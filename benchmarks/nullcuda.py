@@ -7,6 +7,8 @@ runtime adds the same cost to both, so a ratio taken here is an upper bound.
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import importlib.util
 import subprocess
 import sys
@@ -20,6 +22,8 @@ static __thread int current = -1;
 static int get(int skip) { return current < 0 ? 0 : current; }
 static PyObject *set(int gpu, int skip) { current = gpu; Py_RETURN_NONE; }
 static int count(int skip) { return GPUS; }
+int cudaGetDevice(int *gpu) { *gpu = get(0); return 0; }
+int cudaSetDevice(int gpu) { current = gpu; return 0; }
 static PyObject *py_get(PyObject *m, PyObject *a) { return PyLong_FromLong(get(0)); }
 static PyObject *py_set(PyObject *m, PyObject *a) { return set((int)PyLong_AsLong(a), 0); }
 static PyObject *py_context(PyObject *m, PyObject *a) { return PyLong_FromLong(current + 1); }
@@ -38,20 +42,26 @@ PyMODINIT_FUNC PyInit__nullcuda(void) { return PyModule_Create(&definition); }
 """
 
 
+@functools.cache
+def load(gpus: int):
+    """Libraries that are loaded later, such as PyTorch's, then get and set the device here too."""
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / "_nullcuda.so"
+        command = ["cc", "-shared", "-fPIC", "-O2", "-I", sysconfig.get_path("include"), "-xc", "-"]
+        command += [f"-DGPUS={gpus}", "-o", built]
+        subprocess.run(command, input=_SOURCE, text=True, check=True)
+        ctypes.CDLL(built, ctypes.RTLD_GLOBAL)
+        spec = importlib.util.spec_from_file_location("_nullcuda", built)
+        return importlib.util.module_from_spec(spec)
+
+
 def install(gpus: int) -> None:
     """Call it once, before `import cupy`. It needs a C compiler and Python's headers."""
     if "cupy" in sys.modules:
         raise RuntimeError("nullcuda.install() must run before cupy is imported")
     from cupy_backends.cuda.api import driver, runtime
 
-    with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch) / "_nullcuda.so"
-        command = ["cc", "-shared", "-fPIC", "-O2", "-I", sysconfig.get_path("include"), "-xc", "-"]
-        command += [f"-DGPUS={gpus}", "-o", built]
-        subprocess.run(command, input=_SOURCE, text=True, check=True)
-        null = importlib.util.module_from_spec(
-            importlib.util.spec_from_file_location("_nullcuda", built)
-        )
+    null = load(gpus)
     null.replace(runtime.__pyx_capi__)  # CuPy's compiled modules call through this table
     runtime.getDevice, runtime.setDevice = null.getDevice, null.setDevice
     runtime.getDeviceCount = lambda: gpus
