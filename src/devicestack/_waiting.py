@@ -7,7 +7,6 @@ import contextlib
 import functools
 import math
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -51,24 +50,3 @@ async def until(subscribe: Callable[[Callable[[], None]], bool], timeout: float 
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await event.wait()
-
-
-async def in_thread(work: Callable[[], None] | None) -> None:
-    """Wait for `work`, on a daemon thread of its own, so that cancelling leaves nothing waiting."""
-    errors: list[BaseException] = []
-
-    def run(work: Callable[[], None], wake: Callable[[], None]) -> None:
-        try:
-            work()
-        except BaseException as error:
-            errors.append(error)
-        wake()
-
-    def start(wake: Callable[[], None]) -> bool:
-        if work is not None:
-            threading.Thread(None, run, "devicestack-wait", (work, wake), daemon=True).start()
-        return work is None
-
-    await until(start, None)
-    if errors:
-        raise errors.pop()

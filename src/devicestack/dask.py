@@ -18,12 +18,12 @@ except ModuleNotFoundError as _error:
     raise
 
 from ._backends import count_or_explain
+from ._core.background import without_scopes
 from ._core.device import Device, from_id
 from ._core.handoff import Job
 from ._core.resolve import set_default_device
 from ._errors import DeviceUnavailableError
 from ._hardware.gpus import check_cuda_available
-from ._threads.starting import bare
 
 __all__ = ["DevicePlugin"]
 
@@ -86,7 +86,7 @@ def _bind_tasks(worker: Any, device: Device) -> None:
 
 
 def _submit(submit: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return bare(submit, Job(function), *args, **kwargs)
+    return without_scopes(submit, Job(function), *args, **kwargs)
 
 
 def _warning() -> dict[str, bytes]:

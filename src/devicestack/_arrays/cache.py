@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import os
 import sys
 import threading
@@ -16,6 +15,7 @@ from .. import _backends
 from .._backends.virtual.devices import VirtualBackend
 from .._checks import check_callable
 from .._core.choice import current
+from .._core.decorators import resumable_type
 from .._core.device import Device, from_id
 from .._core.handoff import finish
 from .._core.stack import variable
@@ -71,8 +71,7 @@ def cache_per_device(function: Callable[..., T_co]) -> Cached[T_co]:
     (True, 1)
     """
     check_callable("function", function)
-    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    if any(is_kind(function) for is_kind in kinds):
+    if resumable_type(function) is not None:
         raise TypeError(
             "cache_per_device takes a plain function, because a coroutine or a generator can be"
             " used only once."

@@ -6,7 +6,6 @@ a cancelled task cannot give a buffer back too early, and a result that is kept 
 
 from __future__ import annotations
 
-import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._backends.cuda.capture import relaxed
 from .._checks import import_numpy
+from .._core import background
 from .._core.thread import local
 from .._trees.location import order_of
 from .._waiting import until
@@ -80,15 +80,14 @@ class _Copiers:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # the collector may close a waiting task at any moment
         self._downloads: deque[Download] = deque()
-        self._threads = 0  # each ends when there is nothing left to copy
+        self._threads = 0  # those that are copying
         self._idle_channels: list[Any] = []
 
     def submit(self, download: Download) -> None:
         with self._lock:
             self._downloads.append(download)
             for _ in range(min(len(download.loads), MAX_THREADS - self._threads)):
-                thread = threading.Thread(None, self._serve, "devicestack-download", daemon=True)
-                contextvars.Context().run(thread.start)  # it gets none of this task's scopes
+                background.run("devicestack-download", self._serve)
                 self._threads += 1
 
     def withdraw(self, download: Download) -> None:

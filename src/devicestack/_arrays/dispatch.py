@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from .. import _backends
 from .._checks import check_callable, import_numpy
 from .._core.choice import current
+from .._core.decorators import resumable_type
 from .._core.device import Device, DummyDevice
 from .._core.resolve import device_of, get_device_from_array
 from .._errors import DeviceMismatchError
@@ -125,8 +125,7 @@ def numpy_fallback(function: Callable[P, T]) -> Callable[P, T]:
         At a call whose inputs are on several devices.
     """
     check_callable("function", function)
-    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    if any(is_kind(function) for is_kind in kinds):
+    if resumable_type(function) is not None:
         raise TypeError("numpy_fallback takes a plain function, not a coroutine or a generator.")
 
     @functools.wraps(function)

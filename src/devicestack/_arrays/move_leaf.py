@@ -17,24 +17,13 @@ from .._core.resolve import device_of
 from .._core.stack import detached, variable
 from .._errors import DeviceError, type_name
 from .._trees import holders
-from .._trees.holders import is_holder, moves_itself
+from .._trees.holders import is_holder
+from .._trees.holders import moves_itself as moves_itself
 from .._trees.location import SCALARS
 from . import log
 from .dense import Own
 from .find_kind import kind_of, of_library
 from .kind import Mover, working_on
-
-__all__ = [
-    "SelfMover",
-    "classify",
-    "move",
-    "move_all",
-    "moves_itself",
-    "must_move",
-    "needs_copy",
-    "places_of",
-    "warn_of_link",
-]
 
 _warned: weakref.WeakSet[type] = weakref.WeakSet()
 

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from .. import _backends
 from .._argument_types import Array
 from .._backends.cuda.capture import relaxed
+from .._core.background import in_thread
 from .._core.device import DummyDevice
 from .._core.queued_work import QueuedWork, queued_work
 from .._core.thread import local
 from .._errors import DeviceUnavailableError
 from .._trees import holders
-from .._waiting import in_thread
 from . import log
 from .copy_threads import Download
 from .dense import GPU

@@ -2,29 +2,27 @@
 
 A stream finishes its work in order, so one thread serves every wait on it: it sleeps until the
 oldest is over, then the next. If more streams are busy than there are such threads, one more
-thread polls the rest, so a slow stream never delays another's wait. A thread that has nothing left
-to wait for lingers a little, because a busy server soon has more.
+thread polls the rest, so a slow stream never delays another's wait.
 """
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
+import functools
 import os
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from .. import _backends
 from .._backends.cuda.capture import relaxed
+from . import background
 from .thread import local, on_gpu
 
 MAX_SLEEPERS = 32
 _POLL_SECONDS = 0.001
-_LINGER_SECONDS = 0.05
+_THREAD = "devicestack-wait"
 
 
 class QueuedWork:
@@ -85,20 +83,17 @@ class _Watcher:
         self._lines: dict[object, OrderedDict[QueuedWork, Callable[[], None]]] = {}
         self._unserved: dict[object, None] = {}  # the lines that have no sleeper, oldest first
         self._sleepers = 0
-        self._lingering: list[SimpleQueue[object]] = []  # each waits to be sent a line
         self._polling = False
 
     def add(self, work: QueuedWork, callback: Callable[[], None]) -> None:
         with self._lock:
             if work.line not in self._lines:
-                if self._lingering:
-                    self._lingering.pop().put(work.line)
-                elif self._sleepers < MAX_SLEEPERS:
-                    _start(self._sleep, work.line)
+                if self._sleepers < MAX_SLEEPERS:
+                    background.run(_THREAD, functools.partial(self._sleep, work.line))
                     self._sleepers += 1
                 else:
                     if not self._polling:
-                        _start(self._poll)
+                        background.run(_THREAD, self._poll)
                         self._polling = True
                     self._unserved[work.line] = None
                 self._lines[work.line] = OrderedDict()
@@ -110,32 +105,17 @@ class _Watcher:
             return line.pop(work, None) if line else None
 
     def _sleep(self, line: object) -> None:
-        inbox: SimpleQueue[object] = SimpleQueue()
-        while line is not None:
+        while True:
             with self._lock:
-                work = next(iter(self._lines.get(line, ())), None)
-                if work is None:
+                while not self._lines.get(line):
                     self._lines.pop(line, None)
-                    if self._unserved:
-                        line = next(iter(self._unserved))
-                        del self._unserved[line]
-                        continue
-                    self._lingering.append(inbox)
-            if work is None:
-                line = self._linger(inbox)
-            else:
-                self._report(work, block=True)
-
-    def _linger(self, inbox: SimpleQueue[object]) -> object:
-        """The next line to serve, or None if the thread is to end."""
-        with contextlib.suppress(Empty):
-            return inbox.get(timeout=_LINGER_SECONDS)
-        with self._lock:
-            if inbox not in self._lingering:  # a line was sent just as the time ran out
-                return inbox.get()
-            self._lingering.remove(inbox)
-            self._sleepers -= 1
-            return None
+                    if not self._unserved:
+                        self._sleepers -= 1
+                        return
+                    line = next(iter(self._unserved))
+                    del self._unserved[line]
+                work = next(iter(self._lines[line]))
+            self._report(work, block=True)
 
     def _poll(self) -> None:
         while True:
@@ -165,12 +145,6 @@ class _Watcher:
         if callback is not None:
             callback()
         return True
-
-
-def _start(serve: Callable[..., None], *args: object) -> None:
-    """Start a thread that has none of its starter's scopes."""
-    thread = threading.Thread(None, serve, "devicestack-wait", args, daemon=True)
-    contextvars.Context().run(thread.start)
 
 
 _watcher = _Watcher()

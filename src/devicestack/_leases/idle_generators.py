@@ -7,11 +7,11 @@ So a request that finds no place runs the collector, if some generator has long 
 
 from __future__ import annotations
 
-import contextvars
 import gc
-import threading
 import time
 from collections.abc import Sized
+
+from .._core import background
 
 IDLE_SECONDS = 1.0
 # A collection stops every thread, and a generator may only have a slow reader. So the pause before
@@ -49,10 +49,9 @@ class IdleGenerators:
     def _look_again_later(self) -> None:
         if self._waiting and self._since and not self._has_timer:
             self._has_timer = True
-            timer = threading.Timer(IDLE_SECONDS, self._on_timer)
-            timer.daemon = True
-            contextvars.Context().run(timer.start)  # with none of this caller's scopes
+            background.run("devicestack-collect", self._wait_and_collect)
 
-    def _on_timer(self) -> None:
-        self._has_timer = False
-        self.collect()
+    def _wait_and_collect(self) -> None:
+        if not background.exiting.wait(IDLE_SECONDS):
+            self._has_timer = False
+            self.collect()

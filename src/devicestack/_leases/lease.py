@@ -19,7 +19,7 @@ from .._core.decorators import (
 )
 from .._core.device import Device
 from .._core.scope import device
-from .._core.steps import Steps, first_step
+from .._core.steps import Steps, async_generator_driver, generator_driver
 from .._waiting import next_turn, until
 from .places import Places
 from .tenancy import JobShare, LeaseScope, Tenancy, is_inside_a_block
@@ -115,16 +115,6 @@ class Lease:
         finally:
             self._in_use.release()
 
-    @contextlib.contextmanager
-    def _unread(self) -> Iterator[None]:
-        """A generator that holds this lease yields in this block, and may be abandoned there."""
-        key = object()
-        self._places.idle_generators.suspended(key)
-        try:
-            yield
-        finally:
-            self._places.idle_generators.forget(key)
-
     def _another(self, outlives_loops: bool = False) -> Lease:
         lease = Lease(self._places, self._devices, self._stream, self._timeout)
         lease._outlives_loops = outlives_loops
@@ -136,9 +126,9 @@ class Lease:
             return cast(F, type(function)(self(function.__func__)))
         check_decoratable(function, "@pool.lease()")
         kind = resumable_type(function)
+        leased = functools.wraps(function)(_LEASED[kind](self, function))
         if kind is None:
-            return cast(F, functools.wraps(function)(_leased_call(self._another, function)))
-        leased = functools.wraps(function)(_LEASED[kind](self._another, function))
+            return cast(F, leased)
         # This keeps the lease's scope to the body, on whichever thread takes each step.
         return cast(F, device(None)(leased))
 
@@ -149,12 +139,11 @@ def _is_interruption(error: BaseException | None) -> bool:
 
 
 Function = Callable[..., Any]
-NewLease = Callable[..., Lease]
 
 
-def _leased_call(new_lease: NewLease, function: Function) -> Function:
+def _leased_call(model: Lease, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        lease = new_lease()
+        lease = model._another()
         with lease:
             result = function(*args, **kwargs)
             if type(result) not in DEFERRED:
@@ -163,80 +152,64 @@ def _leased_call(new_lease: NewLease, function: Function) -> Function:
             scope = cast(LeaseScope, lease._tenancy.scope)
             share = cast(JobShare, scope._share_with_job())
         scope.block = share.holder
-        return wrap_deferred(result, function, lambda: _StepsInPlace(scope, share))
+        return wrap_deferred(result, function, lambda: _LeasedSteps(model, scope, share))
 
     return call
 
 
-class _StepsInPlace(Steps):
-    def __init__(self, scope: LeaseScope, share: JobShare) -> None:
-        super().__init__(scope)
-        self._share = share
-        self._idle = scope.places.idle_generators
-
-    def run(self, method: Callable[[Any], Any], value: Any, awaits: bool) -> Any:
-        self._idle.forget(self._share.holder)
-        result = super().run(method, value, awaits)
-        if not awaits:
-            self._idle.suspended(self._share.holder)
-        return result
-
-    def close(self) -> None:
-        self._idle.forget(self._share.holder)
-        super().close()
-        self._share.release()
-
-
-def _leased_coroutine(new_lease: NewLease, function: Function) -> Function:
+def _leased_coroutine(model: Lease, function: Function) -> Function:
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        async with new_lease():
+        async with model._another():
             return await function(*args, **kwargs)
 
     return coroutine
 
 
-def _leased_generator(new_lease: NewLease, function: Function) -> Function:
+def _leased_generator(model: Lease, function: Function) -> Function:
+    drive = generator_driver(lambda generator: (_LeasedSteps(model), generator))
+
     def generator(*args: Any, **kwargs: Any) -> Any:
-        lease = new_lease(outlives_loops=True)
-        with lease, contextlib.closing(function(*args, **kwargs)) as inner:
-            method, value = inner.send, None
-            while True:
-                try:
-                    result = [method(value)]  # in a list, so that this frame lets go as it yields
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    with lease._unread():
-                        method, value = inner.send, (yield result.pop())
-                except GeneratorExit:
-                    raise
-                except BaseException as error:
-                    method, value = inner.throw, error
+        with model._another(outlives_loops=True):
+            return (yield from drive(function(*args, **kwargs)))
 
     return awaitable_like(function, generator)
 
 
-def _leased_async_generator(new_lease: NewLease, function: Function) -> Function:
-    async def generator(*args: Any, **kwargs: Any) -> Any:
-        lease = new_lease()
-        async with lease, contextlib.aclosing(function(*args, **kwargs)) as inner:
-            step = first_step(inner)
-            with contextlib.suppress(StopAsyncIteration):
-                while True:
-                    result = [await step]  # in a list, so that this frame lets go as it yields
-                    try:
-                        with lease._unread():
-                            step = inner.asend((yield result.pop()))
-                    except GeneratorExit:
-                        raise
-                    except BaseException as error:
-                        step = inner.athrow(error)
-
-    return generator
+def _leased_async_generator(model: Lease, function: Function) -> Function:
+    return async_generator_driver(function, lambda: _LeasedSteps(model), around=model._another)
 
 
-_LEASED: dict[type, Callable[[NewLease, Function], Function]] = {
+_LEASED: dict[type | None, Callable[[Lease, Function], Function]] = {
+    None: _leased_call,
     types.CoroutineType: _leased_coroutine,
     types.GeneratorType: _leased_generator,
     types.AsyncGeneratorType: _leased_async_generator,
 }
+
+
+class _LeasedSteps(Steps):
+    """The steps of a generator that holds a slot. Its reader may abandon it at any `yield`."""
+
+    def __init__(
+        self, model: Lease, scope: LeaseScope | None = None, share: JobShare | None = None
+    ) -> None:
+        super().__init__(scope)
+        self._share = share
+        self._idle, self._key = model._places.idle_generators, object()
+
+    def run(self, method: Callable[[Any], Any], value: Any, awaits: bool) -> Any:
+        self._idle.forget(self._key)
+        is_at_await = False
+        try:
+            result = super().run(method, value, awaits)
+            is_at_await = awaits
+            return result
+        finally:
+            if not is_at_await:  # an async generator's `yield` comes here as a `StopIteration`
+                self._idle.suspended(self._key)
+
+    def close(self) -> None:
+        self._idle.forget(self._key)
+        super().close()
+        if self._share is not None:
+            self._share.release()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import math
+import threading
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -12,13 +14,15 @@ from typing import Any, TypeVar
 from .. import _array_libraries, _backends
 from .._argument_types import DevicesLike
 from .._checks import check_callable
+from .._core import background
 from .._core.device import Device
 from .._core.handoff import Handoff
 from .._errors import quote, type_name
 from .._hardware.device_lists import device_list
-from .device_threads import run_side_by_side
 
 T = TypeVar("T")
+
+_SLICE = 0.1  # a Ctrl-C that comes just as a wait begins does not end it, so no wait is long
 
 
 def map_devices(
@@ -64,6 +68,7 @@ def map_devices(
     # Only this function holds these, so that a traceback cannot tie their arrays into a cycle.
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
+    ended = threading.Semaphore(0)
 
     def call_in_modes(row: int) -> T:
         with contextlib.ExitStack() as in_force:
@@ -84,7 +89,13 @@ def map_devices(
             errors[row] = error
 
     try:
-        run_side_by_side([(d, functools.partial(call, row, d)) for row, d in enumerate(targets)])
+        # No call waits for a busy thread, so calls can nest. After a Ctrl-C they run on unwatched.
+        for row, device in enumerate(targets):
+            work = functools.partial(call, row, device)
+            background.run(f"map_devices-{device}", work, then=ended.release, idle_seconds=math.inf)
+        for _ in targets:
+            while not ended.acquire(timeout=_SLICE):
+                pass
         if errors:
             message = f"{len(errors)} of {len(targets)} devices failed"
             raise BaseExceptionGroup(message, [errors[row] for row in sorted(errors)])

@@ -8,32 +8,13 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
 
+from .._core.background import without_scopes
 from .._core.handoff import Handoff, context_of, stack_in
-from .._core.stack import EMPTY, Frame, variable, wanted
+from .._core.stack import Frame, variable, wanted
 from .._core.thread import followers, local
 
 Run = Callable[[], None]
-
-
-class _Starting(threading.local):
-    workers = False  # whether this thread is inside `bare`
-
-
-starting = _Starting()
-
-
-def bare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call something that may start a pool's workers. They must keep nothing of this caller."""
-    before, starting.workers = starting.workers, True
-    token = variable.set(EMPTY) if sys.version_info >= (3, 14) else None  # threads may inherit it
-    try:
-        return function(*args, **kwargs)
-    finally:
-        starting.workers = before
-        if token is not None:
-            variable.reset(token)
 
 
 def start_carrying(
@@ -57,7 +38,7 @@ def start_carrying(
             run = functools.partial(handoff.call_holding, run)
         (_run_in_context if whole else _run_in_scopes)(handoff, run)
 
-    _start_around(thread, functools.partial(bare, start) if whole else start, around)
+    _start_around(thread, functools.partial(without_scopes, start) if whole else start, around)
 
 
 def start_matched(thread: threading.Thread, start: Callable[[], None]) -> None:

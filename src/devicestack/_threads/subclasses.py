@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .. import _backends
 from .._argument_types import DevicesLike
+from .._core.background import without_scopes
 from .._core.device import from_id
 from .._core.handoff import Job, context_of
 from .._core.stack import Frame, chosen_in, detached, new_root, process, variable, worker
 from .._core.thread import local
 from .._hardware.device_lists import device_list
-from .starting import bare, start_carrying
+from .starting import start_carrying
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -114,7 +115,7 @@ class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[T]:
-        return bare(super().submit, _run, _as_job(fn, args, kwargs).hold_slots())  # type: ignore[no-any-return]
+        return without_scopes(super().submit, _run, _as_job(fn, args, kwargs).hold_slots())  # type: ignore[no-any-return]
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         # With `buffersize`, later jobs are submitted by whoever reads the results.

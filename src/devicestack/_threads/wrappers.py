@@ -19,6 +19,7 @@ from typing import Any
 
 from .. import _backends
 from .._core import loops
+from .._core.background import starting, without_scopes
 from .._core.device import from_id
 from .._core.handoff import (
     Job,
@@ -30,7 +31,7 @@ from .._core.handoff import (
 )
 from .._core.stack import Frame, chosen_in, process, variable, wanted
 from .._core.thread import followers, local
-from .starting import bare, start_carrying, start_matched, starting
+from .starting import start_carrying, start_matched
 
 Method = Callable[..., Any]
 Wrapper = Callable[..., Any]
@@ -95,7 +96,7 @@ def _making_jobs(**arguments: tuple[int, Callable[[Any], Any]]) -> Wrapper:
                 kwargs[name] = make_job(kwargs[name])
             elif position < len(listed):
                 listed[position] = make_job(listed[position])
-        return bare(original, *listed, **kwargs)
+        return without_scopes(original, *listed, **kwargs)
 
     return wrapper
 
@@ -113,7 +114,7 @@ def _start(start: Method, thread: threading.Thread, /, *args: Any, **kwargs: Any
 def _submit(submit: Method, pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not starting.workers and not runs_in_other_interpreters(pool):
         fn = _queued(_standard_job)(fn)
-    return bare(submit, pool, fn, *args, **kwargs)
+    return without_scopes(submit, pool, fn, *args, **kwargs)
 
 
 def _map(map: Method, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -195,7 +196,7 @@ METHODS: dict[str, dict[str, Wrapper]] = {
     "uvloop": _loop_methods("Loop"),
     "asgiref.sync": {"_restore_context": _follow_copied_variables},
     "anyio._backends._asyncio": {
-        "WorkerThread.start": bare,
+        "WorkerThread.start": without_scopes,
         "AsyncIOBackend.run_sync_in_worker_thread": _making_jobs(func=(1, _job)),
     },
     # AnyIO's other back end uses this pool too.
@@ -209,5 +210,5 @@ METHODS: dict[str, dict[str, Wrapper]] = {
 def methods_of(name: str, module: Any) -> dict[str, Wrapper]:
     if name.startswith("anyio") and not hasattr(module, "AsyncIOBackend"):  # AnyIO 3
         to_thread = _making_jobs(func=(0, _job))
-        return {"WorkerThread.start": bare, "run_sync_in_worker_thread": to_thread}
+        return {"WorkerThread.start": without_scopes, "run_sync_in_worker_thread": to_thread}
     return METHODS.get(name, {})

@@ -159,10 +159,8 @@ class Walk:
                 f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
             )
         keys, first = self.keys(node, form), len(leaves)
-        store = nodes.children(node) if form == _FOREIGN else node
         children: list[Shape] = []
-        for key in keys:
-            child = getattr(node, key) if form == _RECORD else store[key]
+        for child in _children(node, form, keys):
             if type(child) in array_types:  # the commonest leaf is spared a call
                 leaves.append(child)
                 children.append(None)
@@ -216,10 +214,16 @@ class Walk:
                     yield _ARRAYS
         else:
             keys = _declared_keys(value, form)
-            store = nodes.children(value) if form == _FOREIGN else value
-            for key in [*keys, *_undeclared(value, keys)] if form == _RECORD else keys:
-                child = getattr(value, key) if form == _RECORD else store[key]
+            keys = [*keys, *_undeclared(value, keys)] if form == _RECORD else keys
+            for child in _children(value, form, keys):
                 yield self._leads_to(child, cls, depth + 1)
+
+
+def _children(node: Any, form: str, keys: Sequence[Any]) -> list[Any]:
+    if form == _RECORD:
+        return [getattr(node, key) for key in keys]
+    store = nodes.children(node) if form == _FOREIGN else node
+    return list(map(store.__getitem__, keys))
 
 
 def _keeps_data_elsewhere(record: Any, leaves: list[Any]) -> bool:

@@ -88,7 +88,8 @@ class EpochIterator:
         return batch
 
     async def __anext__(self) -> Any:
-        from ..._waiting import in_thread, until
+        from ..._core.background import in_thread
+        from ..._waiting import until
 
         try:
             if not self._started:

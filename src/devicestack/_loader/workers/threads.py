@@ -13,7 +13,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from ..._core import loops
-from ..._threads.starting import bare
+from ..._core.background import without_scopes
 from ..batch.job import BatchJob
 from ..delivery.stats import CpuClock
 from ..per_worker import closing_opened
@@ -86,7 +86,7 @@ class Crew:
         args = self._consumer, self._pipeline, queue, do, last
         thread = threading.Thread(None, _take_jobs, f"devicestack-{name}", args, daemon=True)
         self._threads.append((thread, queue))  # first, because Ctrl-C may come inside `start`
-        bare(thread.start)
+        without_scopes(thread.start)
 
     def stop(self) -> None:
         self._pipeline.stopped.set()

@@ -24,9 +24,9 @@ from typing import Any
 
 from .... import _backends
 from ...._checks import import_numpy
+from ...._core.background import without_scopes
 from ...._core.thread import on_gpu
 from ...._errors import DeviceUnavailableError
-from ...._threads.starting import bare
 from ...._transport import pickling
 from ...._transport.reader import BlockReader
 from ...batch import split
@@ -96,7 +96,7 @@ class Processes:
         self._sender.add("reader-0", self._submitted, self._send, last)
         receiver = threading.Thread(None, self._receive, "devicestack-receiver", daemon=True)
         with _ctrl_c_deferred():
-            bare(receiver.start)
+            without_scopes(receiver.start)
             self._receiver = receiver
 
     def submit(self, job: BatchJob) -> None:
