@@ -60,10 +60,9 @@ def _learn(context: int, gpu: int | None) -> None:
             _gpu_of[context] = gpu
 
 
-def _torch_has_started() -> bool:
+def _use_torch() -> bool:
     global _set_gpu, _exchange, _defer
-    if (torch := torch_device.calls()) is None:
-        return False
+    torch = torch_device.calls()
     _set_gpu, _defer = torch._cuda_setDevice, torch._cuda_maybeExchangeDevice
     _exchange = torch._cuda_exchangeDevice
     return True
@@ -141,7 +140,11 @@ def __enter__(self: Any) -> Any:
         undo.backend = _cuda
         undo.default_gpu = process.gpu
         frame.undo = undo
-        if _exchange or ("torch.cuda" in modules and _torch_has_started()):
+        if _exchange or (
+            "torch.cuda" in modules
+            and getattr(modules["torch.cuda"], "_initialized", 0)
+            and _use_torch()
+        ):
             undo.torch_gpu = _exchange(gpu)
         elif home != gpu:
             _set_gpu(gpu)
@@ -169,7 +172,12 @@ def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
             and undo.streams is local.thread.streams
             and frame.own_stream is None
             and _set_gpu is not _no_cuda
-            and (_exchange or "torch.cuda" not in modules or not _torch_has_started())
+            and (
+                _exchange
+                or "torch.cuda" not in modules
+                or not getattr(modules["torch.cuda"], "_initialized", 0)
+                or _use_torch()
+            )
         )
     ):
         return None if leave(frame) else exit_matching.close(self, _getframe(1))
@@ -201,7 +209,11 @@ def step(hook: Hook, top: Frame, callback: Any, args: tuple[Any, ...]) -> Any:
         return _plain_step(hook, top, callback, args)
     try:
         home = torch_home = _gpu_of[_context()]
-        if _exchange or ("torch.cuda" in modules and _torch_has_started()):
+        if _exchange or (
+            "torch.cuda" in modules
+            and getattr(modules["torch.cuda"], "_initialized", 0)
+            and _use_torch()
+        ):
             torch_home = _exchange(gpu)
         else:
             _set_gpu(gpu)

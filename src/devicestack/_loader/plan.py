@@ -12,7 +12,7 @@ from typing import Any
 
 from .._arrays.kind import Kind
 from .._core.device import Device
-from . import sample
+from .._errors import type_name
 from .batch.failures import OnError
 from .order.indices import Order
 from .order.samplers import Sampler
@@ -94,21 +94,22 @@ class Plan:
         return method if isinstance(method, str) else multiprocessing.get_start_method()
 
     @functools.cached_property
-    def turn_keys(self) -> frozenset[object]:
-        """What this loader must not use while another does. `workers.turns` keeps them apart."""
+    def shared_objects(self) -> dict[object, str]:
+        """What this loader must not use while another does, by `id`, with names for messages."""
         shared = [] if self.thread_safe else list(code_in(self.source.data))
         for step in () if self.thread_safe else (self.transform, self.collate):
             # Unrelated loaders often use one function, but an object is shared with its state.
             owner = step.__self__ if inspect.ismethod(step) else step
             if type(owner) is not PerWorker and not (owner is None or hasattr(owner, "__name__")):
                 shared.append(owner)
-        keys: set[object] = {id(each) for each in shared if type(each) is not PerWorker}
+        shared = [each for each in shared if type(each) is not PerWorker]
         if self.code and not self.is_thread_safe:
             # The source may be plain, but two iterators over it must not share a function at once.
-            keys.add(id(self.source.data))
+            shared.append(self.source.data)
+        names: dict[object, str] = {id(each): f"a {type_name(each)} object" for each in shared}
         if self.where is Where.INLINE and self.seeds_samples:
-            keys.add("the global generators")
-        return frozenset(keys)
+            names["random"] = "the global random generators"
+        return names
 
     @functools.cached_property
     def bookmarks(self) -> bool:
@@ -128,13 +129,6 @@ class Plan:
         if self.sampler is not None:
             return self.sampler.is_sharded
         return self.order.shards > 1 and self.order.uneven != "keep"
-
-    def first_cursor(self, epoch: int) -> sample.Cursor:
-        """The cursor of a new iteration, which may begin inside another loader's source."""
-        cursor = sample.Cursor(self.order.seed, epoch, sample.SAMPLER, self.isolate_random)
-        outer = sample.cursor.get()
-        cursor.passes = (*(outer.passes if outer else ()), object())
-        return cursor
 
 
 def idle_workers(plan: Plan) -> str | None:

@@ -22,7 +22,6 @@ class Cursor:
 
     sample: Any = 0
     repeat = 0  # how often a sampler has given this sample before
-    passes: tuple[object, ...] = ()  # a token for each enclosing iteration, and then its own
     epoch_calls: Any = None  # each `per_worker` proxy's `set_epoch`, as the epoch found it
     rng: tuple[Key, Any] | None = None  # the latest `sample_rng()`, after the key that it is for
 
@@ -40,7 +39,7 @@ class Cursor:
     def sibling(self, purpose: int) -> Cursor:
         """A new cursor in the same iteration."""
         new = Cursor(self.seed, self.epoch, purpose, self.isolated)
-        new.passes, new.epoch_calls = self.passes, self.epoch_calls
+        new.epoch_calls = self.epoch_calls
         return new
 
     def key(self) -> Key:

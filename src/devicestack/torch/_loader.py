@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,6 +16,7 @@ from .._array_libraries.torch import KIND
 from .._core import choice
 from .._core.device import Device, DummyDevice, from_id
 from .._loader.other_arguments import FOR_DATALOADER, explaining
+from .._loader.workers import forks
 from .._names.spelling import is_auto
 from . import _private_api
 from ._delivery import GpuIterator
@@ -115,6 +117,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return GpuIterator(batches, device, self.num_workers > 0)  # type: ignore[return-value]
 
     def _get_iterator(self) -> _BaseDataLoaderIter:
+        context = self.multiprocessing_context or multiprocessing
+        will_fork = self.num_workers and context.get_start_method() == "fork"
+        with forks.paused() if will_fork else contextlib.nullcontext():
+            return self._new_iterator()
+
+    def _new_iterator(self) -> _BaseDataLoaderIter:
         device, loader = self._device_now(), self
         if device is not DummyDevice and _backends.active.virtual:  # nothing there can pin memory
             loader = Arguments(self, pin_memory=False)  # type: ignore[assignment]

@@ -24,6 +24,7 @@ class BatchJob(Latch):
     shares: list[DeviceShare] | None = None  # empty if every sample was skipped
     failures: tuple[tuple[int, Any, Any], ...] = ()  # the row, the sample and its error
     error: BaseException | None = None
+    given_up_after: float | None = None  # the time-out, if its consumer has stopped waiting
     reading: float = 0.0
     transforming: float = 0.0
     collating: float = 0.0

@@ -12,6 +12,7 @@ from .. import randomness, sample
 from ..latch import Latch
 from ..per_worker import PerWorker, own, per_worker
 from ..sources.indexable import Rows, open_rows
+from ..workers import forks
 from . import split
 from .collate import Allocate, Leaves, collate
 from .failures import add_note, blames_the_sample
@@ -120,6 +121,8 @@ class BatchMaker:
         items: list[Any] = []
         stopped, isolated = self._stopped, cursor.isolated
         for index in samples:
+            if forks.pending or forks.overdue:
+                forks.between_samples()
             if stopped.finished:
                 raise StoppedError
             cursor.sample = index

@@ -20,6 +20,7 @@ from ..batch.job import BatchJob
 from ..order.progress import Progress
 from ..plan import Plan
 from ..warning import warn_caller
+from ..workers import turns
 from ..workers.pipeline import Consumer, Workers
 from .staging import Staged, TensorCopiers, deliver
 from .stats import Stats
@@ -77,7 +78,8 @@ class EpochIterator:
                 job = self._head()
                 if job is not None and not job.finished:
                     began = perf_counter()
-                    job.block(self._plan.timeout)
+                    with turns.waiting_for(job):
+                        job.block(self._plan.timeout)
                     self._stats.waiting += perf_counter() - began
                 batch = self._take(job)
         except BaseException as error:
@@ -103,7 +105,8 @@ class EpochIterator:
             while batch is _AGAIN:
                 if (job := self._head()) is not None:
                     began = perf_counter()
-                    await until(job.subscribe, self._plan.timeout)
+                    with turns.waiting_for(job, in_a_task=True):
+                        await until(job.subscribe, self._plan.timeout)
                     self._stats.waiting += perf_counter() - began
                 batch = self._take(job)
         except (Exception, KeyboardInterrupt) as error:  # a cancelled wait leaves its batch there
@@ -262,6 +265,9 @@ class EpochIterator:
             warn_caller(message)
 
     def _timed_out(self, job: BatchJob) -> TimeoutError:
+        job.given_up_after = self._plan.timeout
+        if (error := turns.earlier_timeout(job)) is not None:
+            return error
         start = "" if job.samples is None else f", which starts with sample {job.samples[0]}"
         return TimeoutError(
             f"DeviceLoader waited {self._plan.timeout} s for batch {job.number} of epoch"

@@ -75,7 +75,9 @@ class Schedule:
         position = self.next_position()
         self._find_rank()
         self._warn_of_order(position)
-        cursor = self.plan.first_cursor(position.epoch)
+        cursor = sample.Cursor(
+            self.plan.order.seed, position.epoch, sample.SAMPLER, self.plan.isolate_random
+        )
         for setter in (self._source_epochs, self._sampler_epochs):
             if setter is not None and self._forwards_epoch:
                 call_at(cursor, setter.set, position.epoch)

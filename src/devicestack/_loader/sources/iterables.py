@@ -22,6 +22,7 @@ from ..order.indices import USED_UP, Numbered
 from ..order.progress import Bookmark, Progress
 from ..per_worker import own
 from ..plan import Plan
+from ..workers import forks
 from .snapshots import snapshot
 
 _PATIENCE = 5  # seconds
@@ -76,6 +77,8 @@ class Reader:
             iterator = self._open(data)
             randomness.keep_own_seeds(cursor)
             while not self._stopped.finished:
+                if forks.pending or forks.overdue:
+                    forks.between_samples()
                 randomness.go_to(cursor, self._position)
                 try:
                     item = next(iterator)

@@ -12,6 +12,7 @@ from ..._core import py311
 from ..._core.entry import run_under
 from ..._core.stack import variable, wanted
 from ..batch.job import BatchJob
+from . import calls
 from .pipeline import Consumer, Pipeline
 
 
@@ -58,6 +59,7 @@ class Inline:
                 pass
 
     def _run(self, context: contextvars.Context, step: Callable[..., Any], *args: Any) -> Any:
+        context.run(calls.current.set, calls.current.get())
         top = context.run(variable.get)
         gpu = self._spare if wanted(top) is None else None
         return run_under(top, lambda: context.run(step, *args), gpu)

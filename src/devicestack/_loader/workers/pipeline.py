@@ -25,7 +25,7 @@ from ..plan import Plan, Where
 from ..randomness import call_at
 from ..sources.iterables import Reader
 from ..sources.snapshots import snapshot
-from .turns import alone_with
+from . import calls, turns
 
 
 class Workers(Protocol):
@@ -57,6 +57,7 @@ class Consumer:
         """Run `serve`, on one of the loader's own threads, as the consumer would."""
 
         def in_modes() -> None:
+            calls.current.set(None)  # this thread runs beside any call that made the loader
             with contextlib.ExitStack() as modes:
                 if self.no_grad:
                     modes.enter_context(sys.modules["torch"].no_grad())
@@ -88,9 +89,11 @@ class Pipeline:
         is_a_snapshot = self.reader is not None and plan.transform is None and plan.collate is None
         self._copies_batches = runs_on and bool(plan.code) and not (is_stacked or is_a_snapshot)
 
-    def in_turn(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call it at a time when no other loader is in this one's code."""
-        return alone_with(self.plan.turn_keys, self.cursor.passes, function, *args)
+    def in_turn(self, function: Callable[..., Any], job: Any) -> Any:
+        """Call `function(job)` once no other loader is in this one's code, and no fork is due."""
+        if not (self.plan.code or self.plan.shared_objects):
+            return function(job)
+        return turns.in_turn(self.plan.shared_objects, self.stopped, function, job)
 
     def read(self, job: BatchJob) -> bool:
         """Give the job its items from an iterable. False at the end. Call it for jobs in order."""

@@ -48,7 +48,7 @@ class Threads:
             return do
 
         def read(job: BatchJob) -> None:
-            has_items = pipeline.read(job)
+            has_items = pipeline.in_turn(pipeline.read, job)
             job.cpu += clock.lap()
             loading.put(job) if has_items else job.set()
 

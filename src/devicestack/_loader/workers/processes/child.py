@@ -112,7 +112,6 @@ def _prepare(code: CodeMessage, setup: Setup, stopped: Latch) -> Make:
     if (dask := sys.modules.get("dask")) is not None:  # a fork has lost the threads of Dask's pool
         dask.config.set(scheduler="synchronous")
     cursor = sample.Cursor(setup.seed, setup.epoch, sample.LOAD, isolated=True)
-    cursor.passes = (object(),)
     return functools.partial(_make, BatchMaker(code.open(), cursor, stopped), setup)
 
 

@@ -34,6 +34,7 @@ from ...batch.failures import add_note, named
 from ...batch.job import BatchJob
 from ...delivery.pinning import PinnedArrays
 from ...sources.source import library_of
+from .. import forks
 from ..inline import Inline
 from ..pipeline import Consumer, Pipeline
 from ..threads import Crew, JobQueue, running, wait_for_threads
@@ -90,8 +91,7 @@ class Processes:
             self._consumer.no_grad,
         )
         # Another loader's thread may be in the dataset, which must not be copied half changed.
-        for _ in range(plan.workers):
-            pipeline.in_turn(self._start_child, setup)
+        pipeline.in_turn(self._start_children, setup)
         last = None if self._inline else pipeline.close_reader
         self._sender.add("reader-0", self._submitted, self._send, last)
         receiver = threading.Thread(None, self._receive, "devicestack-receiver", daemon=True)
@@ -120,6 +120,12 @@ class Processes:
             self._clean_up()
         else:
             wait_for_threads([self._receiver], 5 * child.GRACE)
+
+    def _start_children(self, setup: child.Setup) -> None:
+        plan = self._pipeline.plan
+        with forks.paused() if plan.start_method == "fork" else contextlib.nullcontext():
+            for _ in range(plan.workers):
+                self._start_child(setup)
 
     def _start_child(self, setup: child.Setup) -> None:
         plan, recipe = self._pipeline.plan, self._pipeline.recipe
