@@ -24,6 +24,6 @@ def reason_to_skip(error):
         if found := re.match("(.* needs CuPy), which is not installed", str(error)):
             return found[1]
     for library, sign in _NOT_SIMULATED.items() if rehearsed_gpus() else ():
-        if re.search(sign, str(error)):
+        if re.search(sign, repr(error) + str(error)):
             return f"needs {library}, which is not simulated"
     return None

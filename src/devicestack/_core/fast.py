@@ -81,8 +81,9 @@ _asyncio_loop: Any = _find_asyncio
 
 
 def _forget() -> None:
-    global _context, _set_gpu
+    global _context, _set_gpu, _exchange
     _context = _set_gpu = _no_cuda
+    _exchange = None
     _gpu_of.clear()
 
 

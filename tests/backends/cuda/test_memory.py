@@ -97,7 +97,8 @@ def test_kernels_read_whole_batches_under_each_allocator(real, cupy, pool, per_t
                 sums = []
                 for batch in ds.DeviceLoader(rows, batch_size=2):
                     gpus.stall(cycles=2_000_000)
-                    sums.append(ds.to_gpu(batch, ds.num_gpus() - 1, copy=True).sum(1))
+                    with ds.device(gpus.count - 1):
+                        sums.append(ds.to_gpu(batch, copy=True).sum(1))
                 print(ds.gather(sums, "cpu").tolist() == rows.sum(1).tolist())
     """
     assert real.python(script, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=per_thread) == "True\nTrue"

@@ -105,7 +105,8 @@ def test_testing_flat_and_refusals(computing_gpus):
 def test_array_namespace(computing_gpus):
     array = ds.gpu(computing_gpus[1]).xp.ones(2)
     namespace = need("array_api_compat").array_namespace(array)
-    assert namespace.zeros(2, device=array.device).device.id == computing_gpus[1]
+    with array.device:  # its wrapper for CuPy passes over `device=`
+        assert namespace.zeros(2, device=array.device).device.id == computing_gpus[1]
 
 
 def test_virtual_gpus_run_out_of_memory():
