@@ -60,12 +60,12 @@ def test_empty_unsorted_and_repeated_entries(computing_gpus, sparse):
     assert (back.shape, back.nnz) == ((2, 3), 0)
 
 
-def test_what_cupy_lacks_is_refused_with_the_cure(gpus, sparse):
+def test_what_cupy_lacks_is_refused_with_the_fix(gpus, sparse):
     cases = [(sparse.csr_matrix(DENSE).asformat(each), "tocsr") for each in ("lil", "dok", "bsr")]
     cases += [(sparse.csr_matrix(DENSE.astype(each)), "astype") for each in "lBg"]
     cases += [(sparse.coo_array(DENSE[0]), "reshape")]
-    for matrix, cure in cases:
-        with pytest.raises(TypeError, match=rf"tree\['m'\].*\.{cure}\(\) first"):
+    for matrix, fix in cases:
+        with pytest.raises(TypeError, match=rf"tree\['m'\].*\.{fix}\(\) first"):
             ds.to_gpu({"m": matrix})
         assert ds.to_cpu(matrix) is matrix
         own = ds.to_cpu(matrix, copy=True)

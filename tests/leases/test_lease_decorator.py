@@ -44,7 +44,7 @@ def test_functions_and_methods(gpus, pool):
     assert Model.method.__name__ == "method"
 
 
-def test_each_call_takes_a_place_of_its_own(virtual):
+def test_each_call_takes_a_slot_of_its_own(virtual):
     together = threading.Barrier(2, timeout=WAIT)
 
     @ds.DevicePool([1, 2]).lease()
@@ -172,7 +172,7 @@ def abandon_in_a_cycle(generator):
 
 @pytest.mark.parametrize("returned", [False, True])
 @pytest.mark.parametrize("timeout", [0, WAIT])
-def test_generator_abandoned_in_a_cycle_gives_its_place_to_a_request(
+def test_generator_abandoned_in_a_cycle_gives_its_slot_to_a_request(
     pool, no_automatic_collection, monkeypatch, returned, timeout
 ):
     """FastAPI leaves a `def` generator so, when its client disconnects."""

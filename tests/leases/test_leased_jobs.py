@@ -1,4 +1,4 @@
-"""A job that a lease gave to a pool of threads holds the place until it returns."""
+"""A job that a lease gave to a pool of threads holds the slot until it returns."""
 
 import asyncio
 import concurrent.futures
@@ -111,7 +111,7 @@ def test_job_that_is_still_queued(virtual, kind):
             submit = exits.enter_context(module.ThreadPoolExecutor(1)).submit
         submit(lambda: gate.wait(WAIT))
         with pool.lease():
-            result = submit(virtual.landed)  # it is kept, and must not keep the place
+            result = submit(virtual.landed)  # it is kept, and must not keep the slot
         assert taken(pool) == 1
         assert kind != "cancelled" or result.cancel()
         gate.set()
@@ -129,7 +129,7 @@ def test_gpu_work_of_a_job_that_outlives_its_block(cupy_gpus):
     eventually(lambda: not taken(pool))
 
 
-def test_job_that_asks_for_a_lease_of_its_own_gives_its_place_up(virtual):
+def test_job_that_asks_for_a_lease_of_its_own_gives_its_slot_up(virtual):
     pool, gate = ds.DevicePool([1]), threading.Event()
 
     def job():

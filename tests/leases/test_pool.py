@@ -1,4 +1,4 @@
-"""`DevicePool`: who gets which place, when it comes free, and that none is ever lost."""
+"""`DevicePool`: who gets which slot, when it comes free, and that none is ever lost."""
 
 import asyncio
 import collections
@@ -53,14 +53,14 @@ def test_pool_of_the_cpu():
     assert is_idle(pool) and ds.device_stack() == ()
 
 
-def test_places_go_to_those_who_asked_first(virtual, run):
+def test_slots_go_to_those_who_asked_first(virtual, run):
     pool, order = ds.DevicePool([1]), []
 
     async def request(name):
         async with pool.lease():
             order.append(name)
         if name == 0:
-            await request("again")  # it must not jump the queue, though it has just freed a place
+            await request("again")  # it must not jump the queue, though it has just freed a slot
 
     async def main():
         await asyncio.gather(*map(request, range(6)))
@@ -106,11 +106,11 @@ def test_threads_asyncio_and_trio_share_one_pool(gpus):
     assert seen == [(True, True)] * 360 and is_idle(pool)
 
 
-def test_timeouts_and_exceptions_lose_no_place(gpus, run):
+def test_timeouts_and_exceptions_lose_no_slot(gpus, run):
     pool = ds.DevicePool([gpus[1]])
 
     def too_late(timeout):
-        with pytest.raises(TimeoutError, match="No place came free"), pool.lease(timeout):
+        with pytest.raises(TimeoutError, match="No slot came free"), pool.lease(timeout):
             pass
         return ds.device_stack()
 
@@ -136,7 +136,7 @@ def test_timeouts_and_exceptions_lose_no_place(gpus, run):
 
 
 @pytest.mark.parametrize("when", ["waiting", "just served", "in the block"])
-def test_cancellation_loses_no_place(gpus, run, when):
+def test_cancellation_loses_no_slot(gpus, run, when):
     pool = ds.DevicePool([gpus[1]])
 
     async def request(gate):
@@ -164,7 +164,7 @@ def test_cancellation_loses_no_place(gpus, run, when):
     eventually(lambda: is_idle(pool))
 
 
-def test_cancellation_under_trio_loses_no_place(gpus):
+def test_cancellation_under_trio_loses_no_slot(gpus):
     trio, pool = need("trio"), ds.DevicePool([gpus[1]])
 
     async def request():
@@ -183,7 +183,7 @@ def test_cancellation_under_trio_loses_no_place(gpus):
     eventually(lambda: is_idle(pool))
 
 
-def test_abandoned_lease_frees_its_place(virtual):
+def test_abandoned_lease_frees_its_slot(virtual):
     pool = ds.DevicePool([1])
 
     def generator():
@@ -195,7 +195,7 @@ def test_abandoned_lease_frees_its_place(virtual):
     assert is_idle(pool)
 
 
-def test_missing_gpu_loses_no_place():
+def test_missing_gpu_loses_no_slot():
     with ds.testing.virtual_gpus(64):
         pool = ds.DevicePool([63])
     with pytest.raises(ds.DeviceUnavailableError), pool.lease():
@@ -203,7 +203,7 @@ def test_missing_gpu_loses_no_place():
     assert is_idle(pool) and ds.device_stack() == ()
 
 
-def test_slow_gpu_work_keeps_its_place_and_delays_no_other(cupy_gpus, run):
+def test_slow_gpu_work_keeps_its_slot_and_delays_no_other(cupy_gpus, run):
     pool, holds = ds.DevicePool([cupy_gpus[1]], per_device=2, stream="new"), []
 
     async def slow():
@@ -227,7 +227,7 @@ def test_slow_gpu_work_keeps_its_place_and_delays_no_other(cupy_gpus, run):
 
 
 @pytest.mark.parametrize("stream", [None, "new"])
-def test_cancelled_lease_ends_at_once_and_keeps_its_place_for_its_work(cupy_gpus, run, stream):
+def test_cancelled_lease_ends_at_once_and_keeps_its_slot_for_its_work(cupy_gpus, run, stream):
     pool = ds.DevicePool([cupy_gpus[1]], stream=stream)
 
     async def request(held):
@@ -314,7 +314,7 @@ def test_devices_narrows_the_choice_and_holds_up_nobody_else(gpus, run):
 
 
 @pytest.mark.parametrize("stream", [None, "new"])
-def test_closed_loop_holds_no_place(gpus, run, stream):
+def test_closed_loop_holds_no_slot(gpus, run, stream):
     pool, loop = ds.DevicePool([gpus[1]], per_device=2, stream=stream), run.new_loop()
 
     async def request():
@@ -339,13 +339,13 @@ def test_closed_loop_holds_no_place(gpus, run, stream):
         assert waiter.result() == gpus[1]
     eventually(lambda: is_idle(pool))
     with pool.lease(0):
-        for task in tasks:  # their exits come late, and must not free this place
+        for task in tasks:  # their exits come late, and must not free this slot
             task._log_destroy_pending = False
             in_thread(task.get_coro().close)
         assert sum(pool.busy.values()) == 1
 
 
-def test_ctrl_c_at_any_moment_loses_no_place():
+def test_ctrl_c_at_any_moment_loses_no_slot():
     """Python takes a signal as a function begins, and when one that is written in C returns."""
     script = """
         import contextvars, gc, itertools, sys, devicestack as ds

@@ -44,7 +44,7 @@ WAITS = {
         _SAME + "inner_stream_of_a_decorated_generator",
     ),
     "a given stream's wait at a free": (
-        _CUDA + "reuse._BaseWaits.free_preprocess",
+        _CUDA + "reuse._OrderBaseAtFree.free_preprocess",
         None,
         _SAME + "array_of_a_given_stream_that_is_freed_in_a_new_one",
     ),

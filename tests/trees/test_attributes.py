@@ -85,7 +85,8 @@ def test_link_into_the_tree_leads_to_what_has_moved(gpus, Level):
     for child in parent.children:
         child.parent = parent
     moved = ds.to_gpu(parent, gpus[1])
-    assert all(child.parent is moved for child in moved.children)
+    for new in (moved, *ds.replicate(parent, [gpus[1], "cpu"])):
+        assert all(child.parent is new for child in new.children)
     assert all(child.parent is parent for child in parent.children)
     assert [child.data.tolist() for child in moved.children] == [[0], [1], [2]]
 

@@ -120,7 +120,7 @@ def test_record_that_is_an_array_moves_only_if_it_holds_its_data(gpus):
     assert ds.to_gpu(Lazy(numpy.zeros(2)), gpus[1]).source.device.id == gpus[1]
 
 
-def test_zarr_is_refused_with_the_cure(virtual, tmp_path):
+def test_zarr_is_refused_with_the_fix(virtual, tmp_path):
     group = need("zarr").open_group(tmp_path, mode="w")
     array = group.create_array("x", data=numpy.arange(4))
     for tree, path in ((array, "tree"), ({"a": array}, r"tree\['a'\]"), (group, r"tree\['x'\]")):

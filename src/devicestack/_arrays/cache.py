@@ -92,7 +92,7 @@ def cache_per_device(function: Callable[..., T_co]) -> Cached[T_co]:
 
     def cache_clear() -> None:
         for results in list(_all_results):
-            if results is real or results.stands_for is real:
+            if results is real or results.real is real:
                 results.clear()
 
     vars(call)["cache_clear"] = cache_clear
@@ -102,9 +102,9 @@ def cache_per_device(function: Callable[..., T_co]) -> Cached[T_co]:
 class _Results:
     """What one function has returned, on the real devices or under one set of virtual GPUs."""
 
-    def __init__(self, function: Callable[..., Any], stands_for: _Results | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], real: _Results | None = None) -> None:
         self.function = function
-        self.stands_for = stands_for
+        self.real = real
         self.look_ups: dict[int, Callable[..., Any]] = {}  # by the device's id
         _all_results.add(self)
 
@@ -117,7 +117,7 @@ class _Results:
         """A call that is under way then stores its result where nobody will look."""
         dropped, self.look_ups = self.look_ups, {}
         # CuPy reuses a freed block at once, though another stream may still have to read it.
-        if self.stands_for is None and not _backends.active.virtual:
+        if self.real is None and not _backends.active.virtual:
             for id in list(dropped):
                 from_id(id).synchronize()
 

@@ -89,18 +89,18 @@ def _shared_device(args: Iterable[object], kwargs: dict[str, object]) -> Device 
     if len(devices) < 2:
         return devices.pop() if devices else None
     target = next(each[0] for each in found if each[0] is not DummyDevice)
-    places: dict[object, str] = {}
-    cure = None
+    locations: dict[object, str] = {}
+    fix = None
     for device, name, shape, position, leaf in found:
-        if (name, device) not in places:
+        if (name, device) not in locations:
             path = trees.path_of(shape, position, name)
-            places[name, device] = f"{path} is on {_backends.label(device.id)}"
+            locations[name, device] = f"{path} is on {_backends.label(device.id)}"
         kind = kind_of(leaf)
-        if not cure and kind and device != target and (reason := kind.obstacle(leaf, target)):
-            cure = f"to_device cannot move {trees.path_of(shape, position, name)}: {reason}"
+        if not fix and kind and device != target and (reason := kind.obstacle(leaf, target)):
+            fix = f"to_device cannot move {trees.path_of(shape, position, name)}: {reason}"
     raise DeviceMismatchError(
-        f"Arrays must share one device, but {', '.join(places.values())}. "
-        + (cure or f"Move them with to_device(x, '{target}').")
+        f"Arrays must share one device, but {', '.join(locations.values())}. "
+        + (fix or f"Move them with to_device(x, '{target}').")
     )
 
 

@@ -21,7 +21,7 @@ class Mover:
         raise NotImplementedError
 
     def obstacle(self, leaf: Any, target: Device, /) -> str | None:
-        """Why this leaf cannot be copied to `target`, and the cure. None if it can."""
+        """Why this leaf cannot be copied to `target`, and the fix. None if it can."""
         raise NotImplementedError
 
     def copy(self, leaf: Any, target: Device, /) -> Any:
@@ -29,12 +29,12 @@ class Mover:
         raise NotImplementedError
 
     def copy_all(self, leaves: Sequence[Any], target: Device, /) -> list[Any]:
-        """Call it through `move.move_all`, which logs the copies."""
+        """Call it through `move_leaf.move_all`, which logs the copies."""
         return [self.copy(leaf, target) for leaf in leaves]
 
 
 class Kind(Mover):
-    """By itself, the kind of an unknown library's arrays, which it can locate and cut but not copy.
+    """One library's arrays. This base class serves an unknown library, and cannot copy.
 
     Every method leaves the thread's CUDA device as it found it.
     """
@@ -52,7 +52,7 @@ class Kind(Mover):
         return self.locate(array) == device
 
     def lacks(self, device: Device) -> str | None:
-        """Why the library cannot use a device that CuPy can, and the cure. None if it can."""
+        """Why the library cannot use a device that CuPy can, and the fix. None if it can."""
         return None
 
     def check(self, device: Device) -> None:
@@ -63,12 +63,12 @@ class Kind(Mover):
         if self.library is None:
             where = _backends.label(self.locate(array).id)
             what = f"it is a {type_name(array)} on {where}, which devicestack does not copy."
-            return f"{what} {self._cure(array)}"
+            return f"{what} {self._fix(array)}"
         if (reason := self.lacks(target)) is None:
             return None
         return f"it is a {type_name(array)}, and {reason} Or convert it with numpy.asarray first."
 
-    def _cure(self, array: Any) -> str:
+    def _fix(self, array: Any) -> str:
         if not hasattr(array, "shape"):  # a generator of random numbers, say
             return "Keep it out of the tree."
         if hasattr(array, "numblocks"):  # Dask's

@@ -58,9 +58,9 @@ def _scipy(device: Device) -> Any:
         raise ModuleNotFoundError(message, name="scipy") from None
     if device is DummyDevice:
         return scipy
-    from .._backends.virtual.scipy import module as stand_in
+    from .._backends.virtual.scipy import module as virtual_scipy
 
-    return stand_in
+    return virtual_scipy
 
 
 def _member(parent: Any, name: str) -> Any:

@@ -17,6 +17,7 @@ from .._core.resolve import device_of
 from .._core.stack import detached, variable
 from .._errors import DeviceError, type_name
 from .._trees import holders
+from .._trees import tree as trees
 from .._trees.holders import is_holder
 from .._trees.holders import moves_itself as moves_itself
 from .._trees.location import SCALARS
@@ -33,10 +34,10 @@ class SelfMover(Mover):
 
     def way_back(self, leaf: Any) -> Callable[[], None]:
         """A call that takes the object back to where it is now."""
-        before = places_of(leaf)
+        before = devices_in(leaf)
 
         def go_back() -> None:
-            if len(before) == 1 and places_of(leaf) != before:
+            if len(before) == 1 and devices_in(leaf) != before:
                 with contextlib.suppress(Exception):  # the caller is about to see the first failure
                     self.copy(leaf, *before)
 
@@ -70,7 +71,7 @@ class _ByTo(SelfMover):
         return of_library("torch").lacks(target)
 
     def copy(self, leaf: Any, target: Device) -> Any:
-        gpu = max(places_of(leaf), key=int, default=target) if target is DummyDevice else target
+        gpu = max(devices_in(leaf), key=int, default=target) if target is DummyDevice else target
         log.copying((tensor for _, tensor in holders.tensors_of(leaf)), target)
         with working_on(gpu):
             moved = leaf.to(sys.modules["torch"].device(str(target)))
@@ -135,13 +136,13 @@ def move(leaf: Any, target: Device, out: Any = None) -> Any:
     return mover.copy(leaf, target, out)
 
 
-def places_of(leaf: Any) -> set[Device]:
-    """The devices of the arrays in a leaf, but for those that no backend knows."""
-    places = set()
+def devices_in(leaf: Any) -> set[Device]:
+    """The devices of the arrays in a leaf, except devices that no backend knows."""
+    found = set()
     for _, array in holders.contents(leaf):
         with contextlib.suppress(DeviceError):
-            places.add(device_of(array))
-    return {place for place in places if place is not None}
+            found.add(device_of(array))
+    return {device for device in found if device is not None}
 
 
 def _warn_of_strays(leaf: Any, target: int | None, path: Callable[[], str]) -> None:
@@ -156,17 +157,20 @@ def _warn_of_strays(leaf: Any, target: int | None, path: Callable[[], str]) -> N
         )
 
 
-def warn_of_link(record: Any, name: str, target: int | None, seen: set[int]) -> None:
-    """Warn if arrays stay behind in a link. One tree's links share `seen`, to take linear time."""
-    if type(record) in _warned:
-        return
-    if (inside := holders.stray(vars(record)[name], target, seen)) is not None:
-        _warn_once(
-            record,
-            f"{type_name(record)}.{name}{inside} is an array, but stays where it is, because"
-            f" .{name} is not a declared field, and leads to a cycle or to a {type_name(record)}."
-            " Declare the field, or put what it refers to in the same tree.",
-        )
+def warn_of_links(shape: trees.Shape, target: int | None) -> None:
+    """Warn if a record's link leads out of the tree, to an array that is not on `target`."""
+    seen: set[int] = set()  # many links may lead to one parent, which is searched once
+    for record, name in trees.outer_links(shape):
+        if type(record) in _warned:
+            continue
+        if (inside := holders.stray(vars(record)[name], target, seen)) is not None:
+            _warn_once(
+                record,
+                f"{type_name(record)}.{name}{inside} is an array, but stays where it is, because"
+                f" .{name} is not a declared field, and leads to a cycle or to a"
+                f" {type_name(record)}. Declare the field, or move what it refers to in the same"
+                " call.",
+            )
 
 
 def _warn_once(leaf: Any, message: str) -> None:

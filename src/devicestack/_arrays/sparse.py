@@ -55,7 +55,7 @@ class Sparse(Kind):
             return f"{what} that needs 64-bit indices, which this CuPy lacks. Upgrade CuPy."
         return None
 
-    def _cure(self, array: Any) -> str:
+    def _fix(self, array: Any) -> str:
         return "Convert it to one of SciPy's sparse matrices, or to a dense array, first."
 
     def copy(self, array: Any, target: Device) -> Any:

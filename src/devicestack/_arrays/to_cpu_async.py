@@ -24,7 +24,7 @@ from . import log
 from .copy_threads import Download
 from .dense import GPU
 from .kind import Kind
-from .move_leaf import places_of
+from .move_leaf import devices_in
 from .sparse import SPARSE
 from .transfer import HostArray, Transfer
 
@@ -162,11 +162,11 @@ def _queued_for(leaves: list[Any]) -> list[QueuedWork]:
 def _streams_of(leaf: Any) -> Iterator[tuple[int, Any]]:
     """The GPU of each array in a leaf, with PyTorch's current stream, or with None for CuPy's."""
     for _, array in holders.contents(leaf):
-        for place in places_of(array) - {DummyDevice}:
+        for device in devices_in(array) - {DummyDevice}:
             if _is_tensor(array):
-                yield place.id, sys.modules["torch"].cuda.current_stream(place.id)
+                yield device.id, sys.modules["torch"].cuda.current_stream(device.id)
             else:
-                yield place.id, None
+                yield device.id, None
 
 
 def _is_tensor(array: Any) -> bool:

@@ -20,7 +20,7 @@ from .._trees import tree as trees
 from .._trees.holders import is_holder, reachable
 from .._trees.location import SCALARS, array_types, host_types, is_numpy_scalar
 from .kind import Mover
-from .move_leaf import SelfMover, classify, move_all, needs_copy, warn_of_link
+from .move_leaf import SelfMover, classify, move_all, needs_copy, warn_of_links
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,7 +29,7 @@ T = TypeVar("T")
 HostArray = TypeVar("HostArray", bound="NDArray[Any]")
 
 
-# A bare NumPy or CuPy array changes its class as it moves. Anything else keeps its own.
+# A NumPy or CuPy array changes its class as it moves. Anything else keeps its class.
 @overload
 def to_device(tree: Array, device: DeviceLike = None, *, copy: bool = False) -> Any: ...
 @overload
@@ -87,8 +87,7 @@ class Transfer:
 
     def __init__(self, tree: Any, target: Device, copy: bool = False) -> None:
         self._tree, self._target, self._copy = tree, target, copy
-        walk = trees.Walk(trees.moves_whole)
-        self._leaves, self._shape, self._links = walk.leaves, walk.visit(tree), walk.links
+        self._leaves, self._shape = trees.flatten(tree, trees.moves_whole)
         if self._shape is None:
             check_movable(tree)
         if copy and not array_types.issuperset(map(type, self._leaves)):
@@ -97,6 +96,7 @@ class Transfer:
         self.pending: defaultdict[Mover, dict[int, Any]] = defaultdict(dict)
         self.moved: dict[int, Any] = {}  # what has become of a leaf, under that leaf's id
         self._classify()
+        warn_of_links(self._shape, None if copy else target.id)
 
     def _classify(self) -> None:
         target, copy, at = self._target, self._copy, 0
@@ -113,7 +113,7 @@ class Transfer:
 
     def run(self) -> Any:
         """Move what is pending, and give the new tree. A failure keeps nothing."""
-        if not (self.pending or self.moved or self._copy or self._links):
+        if not (self.pending or self.moved or self._copy):
             release_sources()
             return self._tree
         moved, target = self.moved, self._target
@@ -124,22 +124,9 @@ class Transfer:
                         undo.callback(mover.way_back(leaf))
                 moved.update(zip(leaves, move_all([*leaves.values()], mover, target), strict=True))
             release_sources()
-            built: list[tuple[Any, Any]] = []
-            leaves_now = [moved.get(id(x), x) for x in self._leaves]
-            result = trees.rebuild(self._shape, leaves_now, built if self._links else None)
-            self._follow_links(built)
+            result = trees.rebuild(self._shape, [moved.get(id(x), x) for x in self._leaves])
             undo.pop_all()
-            return result if moved or self._copy else self._tree
-
-    def _follow_links(self, built: list[tuple[Any, Any]]) -> None:
-        """Point each link into the tree at the new container. Any other link stays, as a leaf."""
-        new_by_id, seen = {id(old): new for old, new in built}, set[int]()
-        for old, new in built:
-            for name in self._links.get(id(old), ()):
-                if id(value := vars(old)[name]) in new_by_id:
-                    vars(new)[name] = new_by_id[id(value)]
-                else:
-                    warn_of_link(old, name, None if self._copy else self._target.id, seen)
+            return result
 
 
 def with_own_copies(

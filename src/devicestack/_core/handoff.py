@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 class Share(Protocol):
-    """A claim on a lease's place. It also ends if it is dropped, as a cancelled job's is."""
+    """A claim on a lease's slot. It also ends if it is dropped, as a cancelled job's is."""
 
     def release(self) -> object:
         """End the claim, once the GPU work that this thread has queued has ended."""
@@ -54,8 +54,9 @@ running = _Running()
 class Handoff:
     """What a submitter has: a stack, a real GPU and current streams.
 
-    The job runs on those same streams, which orders it both ways. Where it must not (`beside`), or
-    cannot (a per-thread default stream), its own streams wait for marks on the submitter's.
+    The job normally runs on those same streams, so that it is in order with the submitter both
+    ways. A job that is to run `beside` its submitter has streams of its own, and so has one whose
+    submitter uses a per-thread default stream. Those streams wait for the submitter's queued work.
     """
 
     def __init__(self, context: contextvars.Context | None = None, beside: bool = False) -> None:
@@ -68,7 +69,7 @@ class Handoff:
         self.gpu = _backends.active.peek()  # for a stack that names none
         self._shares: list[Share] = []
         self._streams = self.top.streams
-        self._marks: dict[int, Any] = {}
+        self._events: dict[int, Any] = {}
         # A thread with no CUDA context has queued nothing.
         if self.gpu is not None and (owner := _backends.active.streams()) is not None:
             self._note_streams(owner, beside)
@@ -83,7 +84,7 @@ class Handoff:
         for gpu, stream in owner.in_use(scoped).items():
             if beside or owner.is_per_thread(stream):
                 with on_gpu(gpu) as memory:
-                    self._marks[gpu] = memory.mark()
+                    self._events[gpu] = memory.mark()
             elif stream is not scoped.get(gpu, owner.shared_default):
                 self._streams += (_stream_for_job(owner, gpu, stream),)
 
@@ -121,7 +122,7 @@ class Handoff:
         try:
             return work()
         finally:
-            self.end(() if device is None else {device.id, *self._marks} - {-1})
+            self.end(() if device is None else {device.id, *self._events} - {-1})
             thread.restore_but_stay(undo)
 
     def begin(self, top: Frame, gpu: int | None = None, anyway: bool = False) -> Undo:
@@ -132,16 +133,16 @@ class Handoff:
             gpu = self.gpu
         match = local.thread.match_anyway if anyway else local.thread.match
         undo = match(top, gpu, self._streams)
-        for each, mark in self._marks.items():
+        for each, event in self._events.items():
             with on_gpu(each) as memory:
-                memory.wait(mark)
+                memory.wait(event)
         return undo
 
     def end(self, gpus: Iterable[int] = ()) -> None:
         """Wait for the work on `gpus`, and for any that the submitter's streams cannot follow."""
         backend, to_finish = _backends.active, set(gpus)
         owner = backend.streams() if self.gpu is not None or backend.has_context() else None
-        if owner is not None and (gpus or self._marks or owner.per_thread_default):
+        if owner is not None and (gpus or self._events or owner.per_thread_default):
             to_finish |= {gpu for gpu, each in owner.in_use().items() if owner.is_per_thread(each)}
         for gpu in () if backend.virtual or backend.forked else to_finish:
             finish(gpu)
@@ -160,7 +161,7 @@ def _stream_for_job(owner: CudaStreams, gpu: int, current: Any) -> ScopeStream:
 
 
 class Job(Handoff):
-    """A call for a pool. It puts the worker back, and pickles as the bare function."""
+    """A call for a pool. It restores the worker's state, and pickles as the function alone."""
 
     def __init__(
         self,
@@ -238,6 +239,6 @@ def context_of(function: object) -> contextvars.Context | None:
 
 
 def runs_in_other_interpreters(executor: object) -> bool:
-    """A pool of interpreters can send its workers a bare lambda, but not one inside a `Job`."""
+    """A pool of interpreters can send its workers a plain lambda, but not one inside a `Job`."""
     module = sys.modules.get("concurrent.futures.interpreter")
     return module is not None and isinstance(executor, module.InterpreterPoolExecutor)

@@ -26,27 +26,27 @@ _THREAD = "devicestack-wait"
 
 
 class QueuedWork:
-    """What had been queued on one stream at some moment. `mark` is None if that was nothing."""
+    """The work that was queued on one stream before `event`. With no event, there was none."""
 
-    def __init__(self, gpu: int, line: object = None, mark: Any = None) -> None:
+    def __init__(self, gpu: int, stream_key: object = None, event: Any = None) -> None:
         self.gpu = gpu
-        self.line = line  # the same for all work on one stream
-        self.mark = mark
-        self.ended = mark is None  # as far as anyone has seen
+        self.stream_key = stream_key  # the same for all the work on one stream
+        self.event = event
+        self.ended = event is None  # as far as anyone has seen
         self.error: BaseException | None = None  # if CUDA failed while a thread waited for it
 
     def block(self) -> None:
         """Block this thread until the work has ended."""
         if not self.ended:
             with relaxed():
-                self.mark.synchronize()
+                self.event.synchronize()
             self.ended = True
 
     def poll(self) -> bool:
         """Whether the work has ended. The thread must have a CUDA context."""
         if not self.ended:
             with relaxed():
-                self.ended = self.mark.done
+                self.ended = self.event.done
         return self.ended
 
     async def wait(self) -> None:
@@ -80,49 +80,49 @@ def queued_work(gpu: int, stream: Any = None) -> QueuedWork:
 class _Watcher:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._lines: dict[object, OrderedDict[QueuedWork, Callable[[], None]]] = {}
-        self._unserved: dict[object, None] = {}  # the lines that have no sleeper, oldest first
+        self._by_stream: dict[object, OrderedDict[QueuedWork, Callable[[], None]]] = {}
+        self._unserved: dict[object, None] = {}  # streams with no sleeping thread, oldest first
         self._sleepers = 0
         self._polling = False
 
     def add(self, work: QueuedWork, callback: Callable[[], None]) -> None:
         with self._lock:
-            if work.line not in self._lines:
+            if work.stream_key not in self._by_stream:
                 if self._sleepers < MAX_SLEEPERS:
-                    background.run(_THREAD, functools.partial(self._sleep, work.line))
+                    background.run(_THREAD, functools.partial(self._sleep, work.stream_key))
                     self._sleepers += 1
                 else:
                     if not self._polling:
                         background.run(_THREAD, self._poll)
                         self._polling = True
-                    self._unserved[work.line] = None
-                self._lines[work.line] = OrderedDict()
-            self._lines[work.line][work] = callback
+                    self._unserved[work.stream_key] = None
+                self._by_stream[work.stream_key] = OrderedDict()
+            self._by_stream[work.stream_key][work] = callback
 
     def remove(self, work: QueuedWork) -> Callable[[], None] | None:
         with self._lock:
-            line = self._lines.get(work.line)
-            return line.pop(work, None) if line else None
+            waiting = self._by_stream.get(work.stream_key)
+            return waiting.pop(work, None) if waiting else None
 
-    def _sleep(self, line: object) -> None:
+    def _sleep(self, stream_key: object) -> None:
         while True:
             with self._lock:
-                while not self._lines.get(line):
-                    self._lines.pop(line, None)
+                while not self._by_stream.get(stream_key):
+                    self._by_stream.pop(stream_key, None)
                     if not self._unserved:
                         self._sleepers -= 1
                         return
-                    line = next(iter(self._unserved))
-                    del self._unserved[line]
-                work = next(iter(self._lines[line]))
+                    stream_key = next(iter(self._unserved))
+                    del self._unserved[stream_key]
+                work = next(iter(self._by_stream[stream_key]))
             self._report(work, block=True)
 
     def _poll(self) -> None:
         while True:
             with self._lock:
-                for line in [line for line in self._unserved if not self._lines[line]]:
-                    del self._unserved[line], self._lines[line]
-                oldest = [next(iter(self._lines[line])) for line in self._unserved]
+                for key in [key for key in self._unserved if not self._by_stream[key]]:
+                    del self._unserved[key], self._by_stream[key]
+                oldest = [next(iter(self._by_stream[key])) for key in self._unserved]
                 if not oldest:
                     self._polling = False
                     return

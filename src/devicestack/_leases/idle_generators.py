@@ -1,8 +1,8 @@
-"""Get back the place of a generator that its reader has abandoned in a reference cycle.
+"""Get back the slot of a generator that its reader has abandoned in a reference cycle.
 
 When a client disconnects, FastAPI drops a streamed `def` generator in that way. Only the garbage
-collector can then close it, and a server whose places are all lost is too idle for that to run.
-So a request that finds no place runs the collector, if some generator has long been unread.
+collector can then close it, and a server whose slots are all lost is too idle for that to run.
+So a request that finds no slot runs the collector, if some generator has long been unread.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ _REST = 50
 
 
 class IdleGenerators:
-    """Knows since when each generator that holds a place of one pool has been suspended."""
+    """Knows since when each generator that holds a slot of one pool has been suspended."""
 
     def __init__(self, waiting: Sized) -> None:
-        self._waiting = waiting  # the pool's requests that have no place yet
+        self._waiting = waiting  # the pool's requests that have no slot yet
         self._since: dict[object, float] = {}
         self._rest_until = 0.0
         self._has_timer = False
@@ -38,7 +38,7 @@ class IdleGenerators:
         self._since.pop(key, None)
 
     def collect(self) -> None:
-        """Run the collector if that may free a place, now and for as long as requests wait."""
+        """Run the collector if that may free a slot, now and for as long as requests wait."""
         now = time.monotonic()
         oldest = min(self._since.copy().values(), default=now)
         if now - oldest > IDLE_SECONDS and now >= self._rest_until and self._waiting:

@@ -21,8 +21,8 @@ from .._core.device import Device
 from .._core.scope import device
 from .._core.steps import Steps, async_generator_driver, generator_driver
 from .._waiting import next_turn, until
-from .places import Places
-from .tenancy import JobShare, LeaseScope, Tenancy, is_inside_a_block
+from .held_slot import HeldSlot, JobShare, LeaseScope, is_inside_a_block
+from .slots import Slots
 from .thread_limits import one_more_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,9 +34,9 @@ class Lease:
     """A lease serves one block at a time, and any number of calls of a decorated function."""
 
     def __init__(
-        self, places: Places, devices: list[Device], stream: str | None, timeout: float | None
+        self, slots: Slots, devices: list[Device], stream: str | None, timeout: float | None
     ) -> None:
-        self._places = places
+        self._slots = slots
         self._devices = devices
         self._stream = stream
         self._timeout = timeout
@@ -44,34 +44,34 @@ class Lease:
         self._outlives_loops = False  # as a generator's does, which any thread may advance
 
     def __enter__(self) -> Device:
-        with self._asking() as tenancy:
+        with self._asking() as held:
             served = threading.Event()
-            if not tenancy.ask(served.set) and self._timeout != 0:
+            if not held.ask(served.set) and self._timeout != 0:
                 if loops.in_task():
                     raise RuntimeError(
-                        "Every place is taken, and this lease would stop the event loop while it"
+                        "Every slot is taken, and this lease would stop the event loop while it"
                         " waits. Write `async with pool.lease()`, or put `@pool.lease()` directly"
                         " above an `async def`."
                     )
                 with one_more_thread():
                     served.wait(self._timeout)
-            return self._open_scope(tenancy)
+            return self._open_scope(held)
 
     async def __aenter__(self) -> Device:
         for _ in range(_TURNS_TO_CLOSE):  # that block may be a generator's, which was just dropped
-            if not is_inside_a_block(self._places):
+            if not is_inside_a_block(self._slots):
                 break
             await next_turn()
-        with self._asking() as tenancy:
-            await until(tenancy.ask, self._timeout)
-            return self._open_scope(tenancy)
+        with self._asking() as held:
+            await until(held.ask, self._timeout)
+            return self._open_scope(held)
 
     # An exit waits for the GPU before it closes the scope, because every new stream that begins
     # later waits for the work of a scope that has closed.
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
-            work = self._tenancy.end_block()
+            work = self._held.end_block()
             if not _is_interruption(error):
                 work.block()
         finally:
@@ -79,49 +79,49 @@ class Lease:
 
     async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
-            work = self._tenancy.end_block()
+            work = self._held.end_block()
             if not _is_interruption(error) and not work.ended:
                 await work.wait()
         finally:
             self._end()
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[Tenancy]:
-        """A tenancy that is ended if the entry fails, whether or not it has a place by then."""
-        if is_inside_a_block(self._places):
+    def _asking(self) -> Iterator[HeldSlot]:
+        """A `HeldSlot` that is ended if the entry fails, whether or not it has a slot by then."""
+        if is_inside_a_block(self._slots):
             raise RuntimeError(
                 "This code runs inside a lease of the same pool, so waiting for another could"
                 " deadlock. Use the device that it has, get_device(), or lease after that block."
             )
         if not self._in_use.acquire(blocking=False):
             raise RuntimeError("This lease is in use. Call pool.lease() for each block.")
-        self._tenancy = Tenancy(self._places, self._devices, self._stream)
+        self._held = HeldSlot(self._slots, self._devices, self._stream)
         try:
             if not self._outlives_loops:
-                self._tenancy.end_with_the_loop()
-            yield self._tenancy
+                self._held.end_with_the_loop()
+            yield self._held
         except BaseException:
             self._end()
             raise
 
-    def _open_scope(self, tenancy: Tenancy) -> Device:
-        if (leased := tenancy.open_scope()) is None:
-            raise TimeoutError(f"No place came free in {self._timeout} s: {self._places}")
+    def _open_scope(self, held: HeldSlot) -> Device:
+        if (leased := held.open_scope()) is None:
+            raise TimeoutError(f"No slot came free in {self._timeout} s: {self._slots}")
         return leased
 
     def _end(self) -> None:
         try:
-            self._tenancy.end()
+            self._held.end()
         finally:
             self._in_use.release()
 
     def _another(self, outlives_loops: bool = False) -> Lease:
-        lease = Lease(self._places, self._devices, self._stream, self._timeout)
+        lease = Lease(self._slots, self._devices, self._stream, self._timeout)
         lease._outlives_loops = outlives_loops
         return lease
 
     def __call__(self, function: F) -> F:
-        """Each call takes a place. A generator holds one from its first step to its last."""
+        """Each call takes a slot. A generator holds one from its first step to its last."""
         if isinstance(function, (staticmethod, classmethod)):
             return cast(F, type(function)(self(function.__func__)))
         check_decoratable(function, "@pool.lease()")
@@ -148,8 +148,8 @@ def _leased_call(model: Lease, function: Function) -> Function:
             result = function(*args, **kwargs)
             if type(result) not in DEFERRED:
                 return result
-            # It has returned a generator or a coroutine, which now needs the place.
-            scope = cast(LeaseScope, lease._tenancy.scope)
+            # It has returned a generator or a coroutine, which now needs the slot.
+            scope = cast(LeaseScope, lease._held.scope)
             share = cast(JobShare, scope._share_with_job())
         scope.block = share.holder
         return wrap_deferred(result, function, lambda: _LeasedSteps(model, scope, share))
@@ -195,7 +195,7 @@ class _LeasedSteps(Steps):
     ) -> None:
         super().__init__(scope)
         self._share = share
-        self._idle, self._key = model._places.idle_generators, object()
+        self._idle, self._key = model._slots.idle_generators, object()
 
     def run(self, method: Callable[[Any], Any], value: Any, awaits: bool) -> Any:
         self._idle.forget(self._key)

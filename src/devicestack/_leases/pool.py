@@ -1,4 +1,4 @@
-"""`DevicePool`. `places` has its queue, `lease` the `with`, and `tenancy` what holds a place."""
+"""`DevicePool`. `slots` has its queue, `lease` the `with`, and `held_slot` what holds a slot."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._core.streams import check_stream
 from .._errors import quote
 from .._hardware.device_lists import device_list, resolve_devices
 from .lease import Lease
-from .places import Places
+from .slots import Slots
 
 
 class DevicePool:
@@ -53,39 +53,40 @@ class DevicePool:
         found = resolve_devices(devices)
         if stream is not None and any(each.id >= 0 for each in found):
             _backends.active.require_cupy("`stream=`")
-        self._places = Places(found, per_device)
+        self._slots = Slots(found, per_device)
 
     @property
     def devices(self) -> list[Device]:
         """The pool's devices, in the order given."""
-        return list(self._places.taken)
+        return list(self._slots.taken)
 
     @property
     def busy(self) -> dict[Device, int]:
-        """How many places of each device are taken, by a block, its jobs or its GPU work."""
-        return {device: len(tickets) for device, tickets in self._places.taken.items()}
+        """How many slots of each device are taken, by a block, its jobs or its GPU work."""
+        return {device: len(tickets) for device, tickets in self._slots.taken.items()}
 
     @property
     def waiting(self) -> int:
-        """How many leases are waiting for a place."""
-        return len(self._places.waiting)
+        """How many leases are waiting for a slot."""
+        return len(self._slots.waiting)
 
     def lease(self, timeout: float | None = None, *, devices: DevicesLike | None = None) -> Lease:
         """A scope for the least busy device: a context manager and a decorator.
 
         Enter it with `async with` in a task. A plain `with` is for threads, since its exit blocks.
-        Places go to those who asked first. The block ends when its GPU work has, so its results are
-        safe to read. A cancelled block ends at once. Its place stays taken until that work has
-        ended, and until every job that it gave to a pool of threads has returned. A function that
-        `bind` made in the block keeps the device, but holds no place.
+        Slots go to those who asked first. The block ends when its GPU work has, so its results are
+        safe to read. A cancelled block ends at once. Its slot stays taken until that work has
+        ended, and so has each job that it gave to a pool of threads, and each `Thread` that it
+        started without `daemon=True`. A function that `bind` made in the block keeps the device,
+        but holds no slot.
 
-        As a decorator, it takes a place for each call. A generator holds one from its first step
+        As a decorator, it takes a slot for each call. A generator holds one from its first step
         to its last.
 
         Parameters
         ----------
         timeout : float, optional
-            Seconds to wait for a place. 0 takes one only if it is free.
+            Seconds to wait for a slot. 0 takes one only if it is free.
         devices : list of DeviceLike, or str, optional
             Choose among these of the pool's devices alone.
 
@@ -94,19 +95,19 @@ class DevicePool:
         ValueError
             Here, if `devices` is empty or names a device that the pool lacks.
         TimeoutError
-            At entry, if no place came free in time.
+            At entry, if no slot came free in time.
         RuntimeError
             At entry, where waiting could deadlock: inside a lease of this pool, or in a plain
             `with` that would stop an event loop.
         """
         choices = self.devices if devices is None else self._among(devices)
-        return Lease(self._places, choices, self._stream, check_timeout(timeout))
+        return Lease(self._slots, choices, self._stream, check_timeout(timeout))
 
     def _among(self, devices: DevicesLike) -> list[Device]:
         if isinstance(devices, str) and devices.strip().lower() == "all":
             return self.devices
         named = list(dict.fromkeys(device_list(devices)))
-        if strangers := [each for each in named if each not in self._places.taken]:
+        if strangers := [each for each in named if each not in self._slots.taken]:
             raise ValueError(
                 f"devices={quote(devices)} names {strangers[0]}, which is not in this pool."
                 f" Choose among {', '.join(map(str, self.devices))}."
@@ -114,4 +115,4 @@ class DevicePool:
         return named
 
     def __repr__(self) -> str:
-        return str(self._places)
+        return str(self._slots)

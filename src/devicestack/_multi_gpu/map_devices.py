@@ -115,11 +115,11 @@ def _forget_thread_state() -> None:
 
 
 def _column(position: int, items: Any, count: int) -> list[Any]:
-    name, cure = f"per_device_args[{position}]", "Pass one item for each device."
+    name, fix = f"per_device_args[{position}]", "Pass one item for each device."
     try:
         iterator = iter(items)
     except TypeError:
-        raise TypeError(f"{name} is {type_name(items)} {quote(items)}, no list. {cure}") from None
+        raise TypeError(f"{name} is {type_name(items)} {quote(items)}, no list. {fix}") from None
     if len(column := list(iterator)) != count:
-        raise ValueError(f"{name} has {len(column)} items for {count} devices. {cure}")
+        raise ValueError(f"{name} has {len(column)} items for {count} devices. {fix}")
     return column

@@ -175,7 +175,7 @@ def gather(parts: Iterable[T], device: DeviceLike = None, axis: int = 0) -> T: .
 def gather(parts: Iterable[Any], device: DeviceLike = None, axis: int = 0) -> Any:
     """Join trees of one shape, leaf by leaf, on one device: the inverse of `split_and_load`.
 
-    Along the first axis, each part is copied once, straight to its place in the result. Along
+    Along the first axis, each part is copied once, straight into its slice of the result. Along
     another, a part that is on another device is copied twice.
 
     Parameters
@@ -279,15 +279,15 @@ def _join(column: Sequence[Any], axis: int, target: Device) -> Any:
     axis %= first.ndim
     kinds = set(map(kind_of, column))
     if kinds <= {HOST, GPU} and math.prod(first.shape[:axis]) <= 1:
-        return _copy_into_place(column, axis, target)
+        return _copy_into_slices(column, axis, target)
     if kinds == {HOST} and target is not DummyDevice:
         return move(HOST.concatenate(column, axis), target)
     arrived = to_device(list(column), target)
     return (MASKED if MASKED in kinds else _kind(arrived[0])).concatenate(arrived, axis)
 
 
-def _copy_into_place(column: Sequence[Any], axis: int, target: Device) -> Any:
-    """Where each part's place in the result is contiguous, one copy takes it there."""
+def _copy_into_slices(column: Sequence[Any], axis: int, target: Device) -> Any:
+    """Where each part's slice of the result is contiguous, one copy takes it there."""
     first = column[0]
     ends = [0, *itertools.accumulate(each.shape[axis] for each in column)]
     shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
@@ -347,8 +347,8 @@ def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
 def _length(leaf: Any, axis: int, path: Callable[[int], str], at: int) -> int:
     shape = _shape(leaf)
     if not -len(shape) <= axis < len(shape):
-        cure = "" if shape else " Give it one, with [None]."
-        raise ValueError(f"axis={axis} is out of range for {path(at)}, of shape {shape}.{cure}")
+        fix = "" if shape else " Give it one, with [None]."
+        raise ValueError(f"axis={axis} is out of range for {path(at)}, of shape {shape}.{fix}")
     return shape[axis]
 
 

@@ -48,7 +48,7 @@ def _patch_when_imported(names: Collection[str], undos: contextlib.ExitStack) ->
 
 
 def _patch_library(all_undos: contextlib.ExitStack, name: str, module: Any) -> None:
-    """Patch all of it, or none. An `AttributeError` means an unknown version."""
+    """Patch all of a module's methods, or none. An `AttributeError` means an unknown version."""
     try:
         with contextlib.ExitStack() as undos:
             if name in greenlets.MODULES:

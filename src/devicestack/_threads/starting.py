@@ -94,7 +94,7 @@ def _run_matched(top: Frame, run: Run) -> None:
 
 
 def _with_variables(wrappers: contextvars.Context, run: Callable[[], None]) -> None:
-    """What a tracer's wrapper has set on the new thread beats what the starter's context holds."""
+    """Keep the variables that a tracer has set on the new thread. They beat the starter's."""
     for each, value in wrappers.items():
         if each is not variable:
             each.set(value)

@@ -1,7 +1,7 @@
 """The wrappers that go on other code's threads, pools and loops. Each takes the original first.
 
-They go on when a program first chooses a GPU. They then change no program's meaning: a thread or a
-job has the scopes and the default that Python gives it, and CUDA is made to follow those.
+They are installed when a program first chooses a GPU, and change only the device: a thread or a job
+has the scopes and the default that Python gives it, and CUDA is made to follow those.
 `patch_threads()` uses the same wrappers, and adds `carrying`: a thread or a job that Python would
 give no scopes then gets its starter's or its submitter's.
 
@@ -82,7 +82,7 @@ def _worker(work: Method, pool: Any, queue: Any, initializer: Any, /, *args: Any
 
 
 def _queued(make_job: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Make jobs that hold their leases while they queue, where a pool calls each just once."""
+    """Make jobs that hold their slots while queued. The pool must call each job just once."""
     return lambda function: job.hold_slots() if type(job := make_job(function)) is Job else job
 
 

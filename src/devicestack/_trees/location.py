@@ -65,8 +65,8 @@ def locate(value: Any) -> int | None:
     if hasattr(cls, "dims") and hasattr(cls, "as_numpy") and hasattr(cls, "data"):
         # This is xarray's, whose `data` would read a file or run a computation.
         return _of_contents(getattr(value, "variable", value)._data)
-    if (place := _by_attribute(value)) is not None:
-        return place
+    if (location := _by_attribute(value)) is not None:
+        return location
     if hasattr(cls, "__dlpack_device__"):
         return _by_dlpack(value)
     if hasattr(cls, "__cuda_array_interface__"):
@@ -76,8 +76,8 @@ def locate(value: Any) -> int | None:
 
 
 def _of_contents(data: object) -> int:
-    place = locate(data)
-    return HOST if place is None else place
+    location = locate(data)
+    return HOST if location is None else location
 
 
 def _by_attribute(value: Any) -> int | None:
@@ -86,15 +86,15 @@ def _by_attribute(value: Any) -> int | None:
         return None
     shaped = hasattr(value, "dtype") or hasattr(value, "shape")
     if isinstance(device, str):
-        return _place(value, _read_name(device)) if shaped else None
+        return _location(value, _read_name(device)) if shaped else None
     if not shaped and type(device).__module__ == "devicestack":
         return None  # a model or a loader that remembers its device
     if hasattr(device, "device_set"):  # a JAX array spread over several devices
-        places = {_place(value, spelling.read_object(each)) for each in device.device_set}
-        if len(places) != 1:
+        locations = {_location(value, spelling.read_object(each)) for each in device.device_set}
+        if len(locations) != 1:
             raise _unknown(value)
-        return places.pop()
-    return _place(value, spelling.read_object(device))
+        return locations.pop()
+    return _location(value, spelling.read_object(device))
 
 
 def _read_name(name: str) -> spelling.Fields | None:
@@ -104,7 +104,7 @@ def _read_name(name: str) -> spelling.Fields | None:
         raise spelling.no_backend(f"arrays on {name!r}") from None
 
 
-def _place(value: object, fields: spelling.Fields | None) -> int | None:
+def _location(value: object, fields: spelling.Fields | None) -> int | None:
     if fields is None:
         return None
     kind, index = fields[3:]

@@ -34,9 +34,9 @@ _FORMS: dict[type, str | None] = {
 
 
 class Branch:
-    """A container's place in a tree. The shape of a leaf is None."""
+    """The shape of a container, which has its children's shapes. The shape of a leaf is None."""
 
-    __slots__ = ("children", "dropped", "form", "keys", "node")
+    __slots__ = ("children", "dropped", "form", "keys", "links", "node")
 
     def __init__(self, node: Any, form: str, keys: Sequence[Any], children: list[Shape]) -> None:
         self.node = node
@@ -44,6 +44,7 @@ class Branch:
         self.keys = keys
         self.children = children
         self.dropped: Sequence[str] = ()  # attributes that a rebuilt record must not have
+        self.links: dict[int, list[str]] | None = None  # the whole tree's: see `_Walk`
 
     def step(self, key: Any) -> str:
         """How Python code reaches the child under `key`."""
@@ -103,13 +104,13 @@ def is_foreign(node: object) -> bool:
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Shape]:
     """The leaves in order, and the shape that puts them back. `is_leaf` stops at a container."""
-    walk = Walk(is_leaf)
+    walk = _Walk(is_leaf)
     return walk.leaves, walk.visit(tree)
 
 
 def shape_for_joining(tree: Any, is_leaf: Callable[[Any], bool]) -> Shape:
     """The shape for `columns`. A `cached_property` is left out, so the result computes it anew."""
-    return Walk(is_leaf, joining=True).visit(tree)
+    return _Walk(is_leaf, joining=True).visit(tree)
 
 
 def is_moved_by_to(node: object) -> bool:
@@ -127,7 +128,7 @@ def moves_whole(node: object) -> bool:
 
 
 def look_inside(tree: Any) -> tuple[list[Any], Shape]:
-    """`flatten`, with each leaf's `contents` in its place. The shape is only for paths."""
+    """`flatten`, with each leaf replaced by its `contents`. The shape is only for paths."""
     leaves, shape = flatten(tree, moves_whole)
     if array_types.issuperset(map(type, leaves)) or not any(map(holders.has_contents, leaves)):
         return leaves, shape
@@ -137,14 +138,14 @@ def look_inside(tree: Any) -> tuple[list[Any], Shape]:
     return list(found.values()), Branch(tree, _FOREIGN, list(found), [None] * len(found))
 
 
-class Walk:
+class _Walk:
     """One walk over one tree, or over several that are to be joined."""
 
     def __init__(self, is_leaf: Callable[[Any], bool] | None = None, joining: bool = False) -> None:
         self._is_leaf = is_leaf
         self._joining = joining
         self.leaves: list[Any] = []
-        self.links: dict[int, list[str]] = {}  # the names of a record's links, by its id
+        self._links: dict[int, list[str]] = {}  # the names of a record's links, by its id
         # By a record's class and an object's id. The object is held, so its id is not reused.
         self._leads: dict[tuple[type, int], tuple[int, Any]] = {}
 
@@ -170,6 +171,7 @@ class Walk:
             leaves[first:] = [node]
             return None
         branch = Branch(node, form, keys, children)
+        branch.links = self._links
         if form == _RECORD and self._joining:
             branch.dropped = [name for name in _undeclared(node, keys) if _is_cached(node, name)]
         return branch
@@ -183,7 +185,7 @@ class Walk:
                 if leads_to == _ARRAYS:
                     keys = [*keys, name]
                 elif leads_to == _LINK:
-                    self.links.setdefault(id(node), []).append(name)
+                    self._links.setdefault(id(node), []).append(name)
         return keys
 
     def _leads_to(self, value: Any, cls: type, depth: int = 0) -> int:
@@ -283,7 +285,7 @@ def columns(shape: Shape, trees: Sequence[Any], path: str = "") -> list[Sequence
     if shape is None:
         return [trees]
     keys, form = shape.keys, shape.form
-    walk = Walk(joining=True)
+    walk = _Walk(joining=True)
     expected = keys if form == _SEQUENCE else set(keys)
     for position, tree in enumerate(trees):
         if form_of(tree) != form or (
@@ -303,17 +305,40 @@ def _describe(node: Any) -> str:
     form = form_of(node)
     if form is None:
         return f"a {type_name(node)}"
-    keys = Walk(joining=True).keys(node, form)
+    keys = _Walk(joining=True).keys(node, form)
     detail = f"of length {len(keys)}" if form == _SEQUENCE else f"with keys {keys}"
     return f"a {type_name(node)} {detail}"
 
 
-def rebuild(shape: Shape, leaves: Sequence[Any], built: Built | None = None) -> Any:
+def outer_links(shape: Shape) -> Iterator[tuple[Any, str]]:
+    """Each record and name of a link that `rebuild` cannot point at a container of the new tree."""
+    if shape is not None and shape.links:
+        branches = [shape]
+        for branch in branches:  # the list grows as it is read
+            branches += filter(None, branch.children)
+        inside = {id(branch.node): branch.node for branch in branches}
+        for key, record in inside.items():
+            names = shape.links.get(key, ())
+            yield from ((record, name) for name in names if id(vars(record)[name]) not in inside)
+
+
+def rebuild(shape: Shape, leaves: Sequence[Any]) -> Any:
     """A new tree of the same types around `leaves`. The original is not touched.
 
-    `built` gains each container of the old tree, with the new one that replaces it.
+    A link to a container of the old tree, such as a parent, leads to that container's replacement.
     """
-    return leaves[0] if shape is None else _build(shape, iter(leaves), built)
+    if shape is None:
+        return leaves[0]
+    if not shape.links:
+        return _build(shape, iter(leaves), None)
+    built: Built = []
+    tree = _build(shape, iter(leaves), built)
+    replacements = {id(old): new for old, new in built}
+    for old, new in built:
+        for name in shape.links.get(id(old), ()):
+            link = vars(old)[name]
+            object.__setattr__(new, name, replacements.get(id(link), link))
+    return tree
 
 
 def _build(branch: Branch, leaves: Iterator[Any], built: Built | None) -> Any:

@@ -99,8 +99,8 @@ def test_array_that_passes_between_new_streams(cupy_gpus, scope, run, freed, bou
     async def borrower():
         with scope:
             assert cupy_gpus.streams() == first
-            await meeting.wait()
-            await meeting.wait()
+            await barrier.wait()
+            await barrier.wait()
             assert_written([cupy_gpus.late_write() for _ in range(3)])
 
     async def main():
@@ -109,7 +109,7 @@ def test_array_that_passes_between_new_streams(cupy_gpus, scope, run, freed, bou
             *box, expected = cupy_gpus.late_write()
             first = cupy_gpus.streams()
         other = asyncio.create_task(borrower())
-        await meeting.wait()
+        await barrier.wait()
         with scope:
             copy = cupy_gpus.late_copy(box[0])
             if freed == "by the collector":
@@ -118,11 +118,11 @@ def test_array_that_passes_between_new_streams(cupy_gpus, scope, run, freed, bou
             else:
                 box.clear() if freed == "by the reader" else in_thread(box.clear)
             in_thread(gc.collect)
-            await meeting.wait()
+            await barrier.wait()
             await other
         return copy, expected
 
-    meeting, first = asyncio.Barrier(2), None
+    barrier, first = asyncio.Barrier(2), None
     assert_written([run(main())])
 
 
@@ -238,11 +238,11 @@ def test_queued_jobs_that_outlive_their_scopes(cupy_gpus, scope):
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_running_job_is_joined_when_it_ends_and_keeps_its_stream_till_then(cupy_gpus, scope, depth):
-    meeting = threading.Barrier(2, timeout=WAIT)
+    barrier = threading.Barrier(2, timeout=WAIT)
 
     def job():
-        meeting.wait()
-        meeting.wait()
+        barrier.wait()
+        barrier.wait()
         return cupy_gpus.late_write()
 
     @scope
@@ -250,7 +250,7 @@ def test_running_job_is_joined_when_it_ends_and_keeps_its_stream_till_then(cupy_
         if depth > 1:
             return submit(depth - 1)
         future = pool.submit(job)
-        meeting.wait()
+        barrier.wait()
         return future, cupy_gpus.streams()
 
     # CUDA itself would order the job with the default stream.
@@ -258,7 +258,7 @@ def test_running_job_is_joined_when_it_ends_and_keeps_its_stream_till_then(cupy_
         future, its_streams = submit(depth)
         with scope, scope:
             assert cupy_gpus.streams() != its_streams
-        meeting.wait()
+        barrier.wait()
         assert_written([future.result()])
 
 
@@ -308,20 +308,20 @@ def test_array_from_outside_that_is_freed_inside(cupy_gpus, scope, run, where):
                 await asyncio.to_thread(replace)
             else:
                 (scope(replace) if where == "inner scope" else replace)()
-            await meeting.wait()
-            await meeting.wait()
+            await barrier.wait()
+            await barrier.wait()
         return box[0], expected
 
     async def neighbour():
-        await meeting.wait()
+        await barrier.wait()
         assert_written([cupy_gpus.late_write()])
-        await meeting.wait()
+        await barrier.wait()
 
     async def main():
         with ds.device(cupy_gpus[1]):
             return await asyncio.gather(request(), neighbour())
 
-    meeting = asyncio.Barrier(2)
+    barrier = asyncio.Barrier(2)
     assert_written(run(main())[:1])
 
 
@@ -333,20 +333,20 @@ def test_array_from_inside_that_is_freed_outside(cupy_gpus, run, number):
         with scope:
             array, expected = cupy_gpus.late_write()
         later = asyncio.create_task(second())
-        await meeting.wait()  # the other task has this one's stream by now
+        await barrier.wait()  # the other task has this one's stream by now
         copy = cupy_gpus.late_copy(array)
         del array
-        await meeting.wait()
+        await barrier.wait()
         await later
         return copy, expected
 
     async def second():
         with scope:
-            await meeting.wait()
-            await meeting.wait()
+            await barrier.wait()
+            await barrier.wait()
             assert_written([cupy_gpus.late_write()])
 
-    meeting = asyncio.Barrier(2)
+    barrier = asyncio.Barrier(2)
     assert_written([run(ds.device(cupy_gpus[number])(first)())])
 
 

@@ -12,8 +12,8 @@ PER_THREAD = 2  # cudaStreamPerThread
 # Each function therefore visits `gpu`, and returns. The thread must have a CUDA context already.
 
 
-def mark(gpu: int, stream: Any, sleeping: bool = False) -> Any:
-    """Stands for what is queued on `stream`. With `sleeping`, waiting for it frees the core."""
+def record(gpu: int, stream: Any, sleeping: bool = False) -> Any:
+    """An event after the work queued on `stream`. With `sleeping`, a wait for it uses no CPU."""
     with cupy.cuda.Device(gpu):
         return stream.record(cupy.cuda.Event(block=sleeping, disable_timing=True))
 
@@ -24,7 +24,7 @@ def wait(gpu: int, stream: Any, event: Any) -> None:
 
 
 def order(gpu: int, first: Any, then: Any) -> Any:
-    """Put later work on `then` after what is queued on `first`. Returns a mark for that."""
-    event = mark(gpu, first)
+    """Put later work on `then` after what is queued on `first`. Returns the event between."""
+    event = record(gpu, first)
     wait(gpu, then, event)
     return event

@@ -16,7 +16,7 @@ import cupy
 
 CUPY_VERSION = tuple(map(int, cupy.__version__.split(".")[:2]))
 _draw_lock = threading.RLock()
-_last_draws: dict[int, Any] = {}  # a mark after the latest draw on each GPU
+_last_draws: dict[int, Any] = {}  # an event after the latest draw on each GPU
 _installed = False
 
 

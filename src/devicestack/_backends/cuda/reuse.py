@@ -9,9 +9,10 @@ or the reader, is the default one, CUDA's own order makes this safe. Two cases a
         x = f(x)                                x = f(x)
 
 On the left, the old `x` goes back to the first stream, which another task may have borrowed by
-now. Its last reference can go anywhere: in a future, on another thread, or in the collector. So
-each block that a new stream allocates is wrapped, which shows us its free wherever that happens.
-The block is then *held* until the work that was queued at that moment has ended. Nothing waits.
+now. Any code may drop the last reference to `x`: a future, another thread, or the collector. So we
+wrap each block that a new stream allocates, and the wrapper tells us when the block is freed. The
+block is then *held* until the work that was queued at that moment has ended. Neither the host nor a
+stream waits for that.
 
 On the right, `x` was made before any new stream and has no wrapper. A memory hook sees its free,
 and makes `mine` wait.
@@ -61,10 +62,10 @@ class Guard:
     def __init__(self, lender: Lender) -> None:
         self._lender = lender
         self._bases: dict[int, Any] = {}  # by the handle of each lent stream
-        self._freed: deque[_Block] = deque()  # held, and not counted yet. It needs no lock
-        self._dropped: list[_Block] = []  # held, with no marks yet
-        self._marked: list[_Block] = []  # held until `_marks` are reached
-        self._marks: list[Any] = []
+        self._freed: deque[_Block] = deque()  # held, not yet counted, and needing no lock
+        self._dropped: list[_Block] = []  # held, with no events yet
+        self._awaiting: list[_Block] = []  # held until `_events` are reached
+        self._events: list[Any] = []
         self._held_bytes = 0
         self._unfollowed: list[Any] = []  # bases that may still read a block that was let go
         _all_guards.add(self)
@@ -80,7 +81,7 @@ class Guard:
         if any(base.is_capturing() for base in self._unfollowed):
             return False
         while self._unfollowed:
-            events.order(self._lender.gpu, self._unfollowed.pop(), self._lender.meeting)
+            events.order(self._lender.gpu, self._unfollowed.pop(), self._lender.join_stream)
         return True
 
     def taken_back(self, stream: Any) -> None:
@@ -93,7 +94,7 @@ class Guard:
         self._bases[loan.stream.ptr] = loan.base
         thread, displaced = threading.get_ident(), _thread_allocator()
         _set_thread_allocator(_Allocator(loan.allocators.get(thread, _chosen_allocator())))
-        hook = None if loan.base is None else _BaseWaits(loan).__enter__()
+        hook = None if loan.base is None else _OrderBaseAtFree(loan).__enter__()
 
         def leave() -> None:
             # A task may await inside `using_allocator`, and its next step must get that allocator.
@@ -152,7 +153,7 @@ class Guard:
             self._dropped.append(block)
 
     def _let_go_if_no_scope_is_open(self) -> None:
-        """The next scope starts after those that have closed, and after `_unfollowed`."""
+        """No wait is needed then: the next scope starts after all closed ones, and their bases."""
         if not self._lender.lent:
             blocks = self._take_all()
             self._unfollowed = list({*self._unfollowed, *_bases_of(blocks)})
@@ -162,12 +163,12 @@ class Guard:
         with self._lender.lock, relaxed():
             self._count_freed()
             while self._held_bytes:
-                if not self._marked and self._is_time_to_ask():
-                    self._marked, self._dropped = self._dropped, []
-                    self._marks = self._mark_readers(self._marked)
-                if not self._marked or not all(mark.done for mark in self._marks):
+                if not self._awaiting and self._is_time_to_ask():
+                    self._awaiting, self._dropped = self._dropped, []
+                    self._events = self._record_on_readers(self._awaiting)
+                if not self._awaiting or not all(event.done for event in self._events):
                     break
-                read, self._marked = self._marked, []
+                read, self._awaiting = self._awaiting, []
                 self._let_go(read)
             if self._held_bytes > MAX_HELD:
                 self.let_go_now()
@@ -182,28 +183,28 @@ class Guard:
         lender = self._lender
         with lender.lock, relaxed():
             if not self._a_reader_is_capturing() and (blocks := self._take_all()):
-                owners = {lender.lent.get(block.handle, lender.meeting) for block in blocks}
-                for mark in self._mark_readers(blocks):
+                owners = {lender.lent.get(block.handle, lender.join_stream) for block in blocks}
+                for event in self._record_on_readers(blocks):
                     for owner in owners:
-                        events.wait(lender.gpu, owner, mark)
+                        events.wait(lender.gpu, owner, event)
                 self._let_go(blocks)
 
     def _readers(self, blocks: list[_Block]) -> list[Any]:
         """The streams that may have been given one of these blocks to read."""
-        return [self._lender.meeting, *self._lender.lent.values(), *_bases_of(blocks)]
+        return [self._lender.join_stream, *self._lender.lent.values(), *_bases_of(blocks)]
 
     def _a_reader_is_capturing(self) -> bool:
         """Such a stream cannot be asked about its earlier work, or made to wait for another's."""
         self._count_freed()
-        return any(each.is_capturing() for each in self._readers(self._marked + self._dropped))
+        return any(each.is_capturing() for each in self._readers(self._awaiting + self._dropped))
 
-    def _mark_readers(self, blocks: list[_Block]) -> list[Any]:
+    def _record_on_readers(self, blocks: list[_Block]) -> list[Any]:
         busy = [each for each in self._readers(blocks) if not each.done]
-        return [events.mark(self._lender.gpu, each) for each in busy]
+        return [events.record(self._lender.gpu, each) for each in busy]
 
     def _take_all(self) -> list[_Block]:
         self._count_freed()
-        blocks, self._marked, self._dropped = self._marked + self._dropped, [], []
+        blocks, self._awaiting, self._dropped = self._awaiting + self._dropped, [], []
         return blocks
 
     def _let_go(self, blocks: list[_Block]) -> None:
@@ -270,7 +271,7 @@ def _chosen_allocator() -> Any:
 
 
 class _Owner:
-    """Lives for as long as any array uses its block."""
+    """An owner lives for as long as any array uses its block, and then reports the free."""
 
     __slots__ = ("_block", "_guard")
 
@@ -283,8 +284,11 @@ class _Owner:
             self._guard.hold(self._block)
 
 
-class _BaseWaits(cupy.cuda.MemoryHook):  # type: ignore[misc]
-    """Makes a loan's base wait whenever this thread frees a block that may be the base's own."""
+class _OrderBaseAtFree(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    """The base may reuse a block that it allocated, while the scope's stream still reads it.
+
+    So whenever this thread frees a block, the base waits for the scope's stream.
+    """
 
     def __init__(self, loan: Loan) -> None:
         self.name = f"devicestack {id(self)}"  # a thread cannot have two hooks of one name

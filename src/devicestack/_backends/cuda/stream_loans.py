@@ -3,8 +3,8 @@
 They are *blocking* streams, so CUDA itself orders each of them with the default stream, both ways.
 That covers whatever the library cannot see, such as Numba's kernels and PyTorch's frees. It also
 makes any call on the default stream a barrier between all of them, so this file makes none there.
-Scopes meet on another stream instead: it waits for each scope that ends, and each scope that
-begins waits for it.
+Each GPU has a *join stream* instead. The join stream waits for each scope that ends, and each scope
+that begins waits for the join stream.
 """
 
 from __future__ import annotations
@@ -33,14 +33,14 @@ class Lender:
 
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
-        self.meeting: Any = None  # made with the first loan, since making it creates a context
+        self.join_stream: Any = None  # made with the first loan, since making it creates a context
         # These three hold streams by handle. The collector would otherwise destroy a lent one
         # along with an abandoned generator that still needs it.
         self.lent: dict[int, Any] = {}
         self._idle: dict[int, Any] = {}  # oldest first
-        # Those past MAX_IDLE are let go. One that somebody else keeps alive is lent again.
+        # Idle streams past MAX_IDLE are dropped. If other code keeps one alive, it is lent again.
         self._let_go: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._stranded: set[int] = set()  # the handles of those for which CuPy has cached memory
+        self._stranded: set[int] = set()  # handles of dropped streams that have cached memory
         self.lock = threading.RLock()  # the collector can end a scope, or free an array, anywhere
         self.guard = reuse.Guard(self)
 
@@ -49,8 +49,8 @@ class Lender:
         reuse.check_allocator()
         fft_and_random.install()
         with self.lock:
-            if self.meeting is None:
-                self.meeting = cupy.cuda.Stream(non_blocking=True)
+            if self.join_stream is None:
+                self.join_stream = cupy.cuda.Stream(non_blocking=True)
             # A stream that is new to CuPy has no cached block that a base could still be reading.
             stream = self._unused_stream() if self.guard.follow_bases() else cupy.cuda.Stream()
             self.lent[stream.ptr] = stream
@@ -66,7 +66,7 @@ class Lender:
         return cupy.cuda.Stream()
 
     def take_back(self, stream: Any) -> None:
-        """The meeting stream has waited for all of this stream's work."""
+        """The join stream has waited for all of this stream's work."""
         with self.lock:
             self._idle[stream.ptr] = self.lent.pop(stream.ptr)
             self.guard.taken_back(stream)
@@ -78,7 +78,7 @@ class Lender:
             self._stranded.add(handle)
 
     def _trim(self) -> None:
-        """Giving memory to CUDA waits for the whole GPU, so do it only as a burst dies down."""
+        """`cudaFree` waits for the whole GPU, so memory is freed only as a burst dies down."""
         has_surplus = len(self._idle) > MAX_IDLE
         if has_surplus:
             oldest = self._idle.pop(next(iter(self._idle)))
@@ -95,25 +95,25 @@ class Loan:
     def __init__(self, lender: Lender, stream: Any) -> None:
         self.lender = lender
         self.stream = stream
-        self.enclosing: Any = None  # the stream around it
-        # The nearest stream around it that is not borrowed, or None if that is the default stream.
+        self.enclosing: Any = None  # the stream that was current at the scope's entry
+        # The *base* is the nearest enclosing stream that is not lent. None is the default stream.
         self.base: Any = None
         self.allocators: dict[int, Any] = {}  # what `using_allocator` chose in it, by thread
-        self._end: Any = None  # a mark after its work, from when the scope's body last stopped
+        self._end: Any = None  # recorded when the scope's body last stopped
 
     def start(self) -> None:
         """Put later work after every scope that has closed, and after the enclosing stream's."""
         gpu = self.lender.gpu
         if not self.stream.is_capturing():  # a capture may not be tied to work outside it
-            events.order(gpu, self.lender.meeting, self.stream)
+            events.order(gpu, self.lender.join_stream, self.stream)
         if not is_default(self.enclosing):
             events.order(gpu, self.enclosing, self.stream)
 
     def stop(self, around: Any) -> None:
         """Put later scopes, and later work on `around`, after the work queued so far."""
-        self._end = events.mark(self.lender.gpu, self.stream)
+        self._end = events.record(self.lender.gpu, self.stream)
         if not self.stream.is_capturing():
-            self.precede(self.lender.meeting)
+            self.precede(self.lender.join_stream)
         self.precede(around)
 
     def precede(self, stream: Any) -> None:

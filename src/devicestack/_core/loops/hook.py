@@ -58,7 +58,7 @@ class Hook:
             if self.undo is not None:
                 self.end()
 
-    def wrap_call_soon(self, loop: Any, bare: Any, wrapped: Any) -> Any:
+    def wrap_call_soon(self, loop: Any, original: Any, wrapped: Any) -> Any:
         """The `call_soon` for a loop like uvloop. This is only here for `fast` to replace."""
         return wrapped
 

@@ -1,7 +1,7 @@
-"""The places of a `DevicePool`, and the queue for them. It knows neither CUDA nor event loops.
+"""The slots of a `DevicePool`, and the queue for them. It knows neither CUDA nor event loops.
 
-Ctrl-C can stop any method here between two lines. So nothing is counted, every step can be
-repeated, and `leave` finishes whatever an interrupted call began.
+Ctrl-C can stop any method here between two lines, which would leave a counter wrong. So this file
+keeps sets, every step can be repeated, and `leave` finishes whatever an interrupted call began.
 """
 
 from __future__ import annotations
@@ -18,16 +18,16 @@ _numbers = itertools.count()
 
 
 class Ticket:
-    """One request for a place on any of `devices`."""
+    """One request for a slot on any of `devices`."""
 
     def __init__(self, devices: list[Device]) -> None:
         self.devices = devices
-        self.device: Device | None = None  # of its place, while it has one
-        self.number = 0  # its turn, from when it asks
-        self.holders: set[object] = set()  # it keeps its place, or its turn, until all have left
+        self.device: Device | None = None  # of its slot, while it has one
+        self.number = 0  # its position in the queue
+        self.holders: set[object] = set()  # the ticket lasts until all of these have left
 
 
-class Places:
+class Slots:
     def __init__(self, devices: list[Device], per_device: int) -> None:
         self.per_device = per_device
         self.taken: dict[Device, set[Ticket]] = {device: set() for device in devices}
@@ -40,7 +40,7 @@ class Places:
         self._serving = False
 
     def ask(self, ticket: Ticket, wake: Callable[[], None]) -> bool:
-        """Join the queue, and say whether there was a place at once. `wake` is called with it."""
+        """Join the queue, and say whether a slot was free. `wake` is called on getting a slot."""
         with self._lock:
             ticket.number = next(_numbers)
             self.waiting[ticket] = wake
@@ -52,14 +52,14 @@ class Places:
         return ticket.device is not None
 
     def join(self, ticket: Ticket, holder: object) -> bool:
-        """Become one more holder of the ticket's place. False if that has been given up."""
+        """Become one more holder of the ticket's slot. False if that has been given up."""
         with self._lock:
             if ticket.device is not None:
                 ticket.holders.add(holder)
             return ticket.device is not None
 
     def leave(self, ticket: Ticket, *holders: object) -> None:
-        """The last holder to leave frees the place or the turn, whichever the ticket has by now."""
+        """The last holder to leave frees the ticket's slot, or takes the ticket off the queue."""
         with self._lock:
             ticket.holders.difference_update(holders)
             if not ticket.holders:
@@ -93,7 +93,7 @@ class Places:
             self._serving = False
 
     def _next_in_turn(self) -> Ticket | None:
-        """The oldest ticket that one of the free places would suit."""
+        """The oldest ticket that one of the free slots would suit."""
         firsts = [
             next(iter(queue))
             for device, queue in self._queues.items()
