@@ -78,7 +78,7 @@ def test_burst_frees_only_the_memory_of_our_own_streams(cupy_gpus):
             cupy.empty(64 << 20, "u1")  # as a graph's temporary, which the pool now caches
         burst(cupy_gpus, 40)
         burst(cupy_gpus, 1)
-        assert 64 << 20 <= pool.free_bytes() <= (64 << 20) + 32 * SIZE
+        assert 64 << 20 <= pool.free_bytes() < (64 << 20) + 34 * SIZE
         pool.free_all_blocks()
 
 

@@ -182,7 +182,8 @@ class Guard:
         """Give the pool every held block, by making the streams that could reuse one wait."""
         lender = self._lender
         with lender.lock, relaxed():
-            if not self._a_reader_is_capturing() and (blocks := self._take_all()):
+            if self.held_bytes() and not self._a_reader_is_capturing():
+                blocks = self._take_all()
                 owners = {lender.lent.get(block.handle, lender.join_stream) for block in blocks}
                 for event in self._record_on_readers(blocks):
                     for owner in owners:
@@ -195,7 +196,6 @@ class Guard:
 
     def _a_reader_is_capturing(self) -> bool:
         """Such a stream cannot be asked about its earlier work, or made to wait for another's."""
-        self._count_freed()
         return any(each.is_capturing() for each in self._readers(self._awaiting + self._dropped))
 
     def _record_on_readers(self, blocks: list[_Block]) -> list[Any]:
