@@ -62,7 +62,10 @@ def test_lightning_resumes_after_an_epoch(alone):
     assert alone["lightning from epoch 1"]["train"] == epochs()[8:]
 
 
-@pytest.mark.parametrize("kind", ["threads", "processes", "__getitems__", "iterable", "skipping"])
+@pytest.mark.parametrize(
+    "kind",
+    ["threads", "processes", "__getitems__", "__getitems__ that stacks", "iterable", "skipping"],
+)
 def test_accelerate_skips_batches_and_loses_nothing(alone, kind):
     whole, rest, following = alone[f"accelerate, {kind}"]
     assert (len(rest) > 0, whole[3:]) == (True, rest + following)
@@ -94,6 +97,8 @@ def test_each_rank_gets_its_own_half(ranks, rank):
 
 
 def test_ranks_that_all_read_everything_are_warned_once(ranks):
+    streamed = [n for got in ranks for n in got["a stream that splits itself"]]
+    assert sorted(streamed) == list(range(400))
     for got in ranks:
         (warning,) = got["warnings"]
         assert "every rank reads everything. Pass shard='auto'" in warning

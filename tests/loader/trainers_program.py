@@ -132,6 +132,11 @@ class Batched(Samples):
         return indices
 
 
+class Stacking(Samples):
+    def __getitems__(self, indices):
+        return torch.stack([torch.tensor(index) for index in indices])
+
+
 class Stream:
     def __iter__(self):
         return iter(range(16))
@@ -147,6 +152,7 @@ def accelerate_alone(got):
         "threads": {"transform": lambda n: {"x": n + ds.sample_rng().random()}},
         "processes": {"transform": lambda n: {"x": n + random.random()}, "processes": "fork"},
         "__getitems__": {"source": Batched()},
+        "__getitems__ that stacks": {"source": Stacking()},
         "iterable": {"source": Stream()},
         "skipping": {
             "transform": lambda n: {"x": n // (n not in (2, 3))},
@@ -208,6 +214,7 @@ def one_rank(rank, port):
         whole = fit(sampled(), callbacks=[saving("sampled", every_n_train_steps=6)], **ddp)
         resumed = fit(sampled(), resume="sampled/step=6.ckpt", **ddp)
         got["lightning, a sampler"] = whole["train"], resumed["train"]
+        got["a stream that splits itself"] = list(ds.DeviceLoader(iter(range(rank, 400, 2))))
         fit(make(), **ddp), fit(make(shard=(0, 1), seed=None), **ddp)
         loader = accelerate.Accelerator(cpu=True).prepare(make(shard="auto"))
         got["accelerate"] = listed(batch for _ in range(3) for batch in loader)

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
 import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
-from .shared_memory import ALIGNMENT, FREE, RETIRED, Block, Layout, Mapping, Span, address_of
-
-# Pins `size` bytes at an address, and returns the call that unpins them, or None if CUDA refuses.
-Pin = Callable[[int, int], Callable[[], None] | None]
+from .shared_memory import ALIGNMENT, FREE, RETIRED, Block, Layout, Mapping, Pin, Span, address_of
 
 # A buffer that the user may keep holds at most this many times its own size. Smaller ones are
 # copied out of their block.
@@ -25,8 +20,11 @@ _MOST_WASTE = 64 << 20  # bytes by which a block may exceed the need of its late
 
 class _ReadersBlock(Block):
     mapping: Mapping | None = None
-    is_pinned = False
     largest = used = 0  # the bytes of its largest batch, which it still takes, and of its latest
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.mapping is not None and self.mapping.is_pinned
 
 
 class Opened(NamedTuple):
@@ -80,14 +78,9 @@ class BlockReader:
         if block.mapping is None or block.used > block.mapping.size:
             # A block that has been outgrown gets room to grow again, because pinning is slow.
             wanted = block.used if block.mapping is None else block.used * 3 // 2
-            block.mapping, block.is_pinned = None, False  # CUDA pins no page twice
-            block.mapping = mapping = Mapping(block, min(wanted, block.file_size()))
-            if for_gpu and self._pin and (unpin := self._pin(mapping.address, mapping.size)):
-                process = self._process  # CUDA is lost in a forked child, and gone at exit
-                mapping.before_unmapping.append(
-                    lambda: None if process != os.getpid() or sys.is_finalizing() else unpin()
-                )
-                block.is_pinned = True
+            block.mapping = None  # first, because CUDA pins no page twice
+            size = min(wanted, block.file_size())
+            block.mapping = Mapping(block, size, pin=self._pin if for_gpu else None)
         return block.mapping
 
     def _give_back(self, key: tuple[int, int]) -> None:

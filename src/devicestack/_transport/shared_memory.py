@@ -22,6 +22,9 @@ ALIGNMENT = 256
 _POPULATE_WRITE = 23  # Linux's advice that maps many pages in one call. Other systems refuse it.
 _AnyBytes: Any = ctypes.c_char * sys.maxsize  # ctypes would otherwise build a class for each size
 
+# Pins `size` bytes at an address, and returns the call that unpins them, or None if CUDA refuses.
+Pin = Callable[[int, int], Callable[[], None] | None]
+
 _libc: Any = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
 if _libc is not None:
     _libc.mmap.restype = ctypes.c_void_p
@@ -77,15 +80,18 @@ class Block:
 class Mapping:
     """A block's first `size` bytes. Unlike `mmap.mmap`, it keeps no descriptor open."""
 
-    def __init__(self, block: Block, size: int, private: bool = False) -> None:
+    def __init__(
+        self, block: Block, size: int, private: bool = False, pin: Pin | None = None
+    ) -> None:
         access = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
         self.address: int = _libc.mmap(None, size, access, flags, block.descriptor, 0)
         if self.address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), f"Cannot map {size} bytes of shared memory")
         self.size = size
-        self.before_unmapping: list[Callable[[], None]] = []
-        weakref.finalize(self, _unmap, self.address, size, self.before_unmapping).atexit = False
+        unpin = None if pin is None else pin(self.address, size)
+        self.is_pinned = unpin is not None
+        weakref.finalize(self, _unmap, self.address, size, unpin, os.getpid()).atexit = False
 
     def view(self) -> memoryview:
         """Its bytes. The view's `obj` is new, and lives as long as any slice of the view does."""
@@ -97,9 +103,11 @@ class Mapping:
         _libc.madvise(self.address + start, end - start, _POPULATE_WRITE)
 
 
-def _unmap(address: int, size: int, first: list[Callable[[], None]]) -> None:
-    for call in first:
-        call()
+def _unmap(address: int, size: int, unpin: Callable[[], None] | None, process: int) -> None:
+    if unpin is not None:
+        if process != os.getpid():  # a forked child has no CUDA, and may not have these pages
+            return
+        unpin()
     _libc.munmap(address, size)
 
 

@@ -26,7 +26,7 @@ _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 def pin(gpu: int, address: int, size: int) -> Callable[[], None] | None:
-    """A `reader.Pin`. The memory is pinned for every GPU, by way of this one."""
+    """A `shared_memory.Pin`. The memory is pinned for every GPU, by way of this one."""
     if _backends.active.virtual:
         return None
     with torch.cuda.device(gpu), relaxed():

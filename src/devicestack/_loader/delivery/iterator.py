@@ -26,6 +26,8 @@ from .staging import Staged, TensorCopiers, deliver
 from .stats import Stats
 
 _COPIES_AHEAD = 2
+_QUICK = 0.0005  # seconds to load a batch
+_MOMENT = 0.005  # as long as Python may make any thread wait for the GIL
 _END, _AGAIN = object(), object()
 
 
@@ -77,10 +79,7 @@ class EpochIterator:
             while batch is _AGAIN:
                 job = self._head()
                 if job is not None and not job.finished:
-                    began = perf_counter()
-                    with turns.waiting_for(job):
-                        job.block(self._plan.timeout)
-                    self._stats.waiting += perf_counter() - began
+                    self._wait(job)
                 batch = self._take(job)
         except BaseException as error:
             self._abort(error)
@@ -211,6 +210,18 @@ class EpochIterator:
             self._stats.waiting += perf_counter() - began
             window = self._window
             return window[0] if window else None
+
+    def _wait(self, job: BatchJob) -> None:
+        stats, began = self._stats, perf_counter()
+        with turns.waiting_for(job):
+            # Waking this thread costs as much as a quick batch does. So where batches are quick, it
+            # first gives the whole window a moment to load. An iterable gets no such moment,
+            # because its next item may be waiting for this one to be used.
+            if stats.loading < _QUICK * stats.batches and self._plan.source.indexable:
+                with contextlib.suppress(IndexError):  # another consumer has emptied the window
+                    self._window[-1].block(_MOMENT)
+            job.block(self._plan.timeout)
+        stats.waiting += perf_counter() - began
 
     def _take(self, job: BatchJob | None) -> Any:
         """The job's batch. `_AGAIN` if another consumer has it, or all its samples were skipped."""
