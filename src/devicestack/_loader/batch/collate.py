@@ -50,6 +50,8 @@ def collate(
 
     Host arrays become NumPy's, from `allocate`, but for those of the kind `keep`.
     """
+    if type(items[0]) in _NUMBERS and (types := set(map(type, items))) <= _NUMBERS:
+        return [_stack_numbers(items, types)], None
     if trees.form_of(items[0]) is None:
         return [_stack(Field(items, samples, None, 0), allocate, keep)], None
     shape = trees.shape_for_joining(items[0], trees.is_foreign)

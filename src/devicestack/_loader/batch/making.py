@@ -119,17 +119,17 @@ class BatchMaker:
         cursor: sample.Cursor,
     ) -> list[Any]:
         items: list[Any] = []
-        stopped, isolated = self._stopped, cursor.isolated
+        stopped, pending, overdue = self._stopped, forks.pending, forks.overdue
+        has_more_to_do = bool(repeats) or cursor.isolated  # trivial samples notice each test
         for index in samples:
-            if forks.pending or forks.overdue:
+            if pending or overdue:
                 forks.between_samples()
             if stopped.finished:
                 raise StoppedError
             cursor.sample = index
-            if repeats:
-                cursor.repeat = repeats[len(items) + len(job.failures)]
-            if isolated:
-                randomness.seed_for(cursor)
+            if has_more_to_do:
+                row = len(items) + len(job.failures)
+                randomness.go_to(cursor, index, repeats[row] if repeats else 0)
             try:
                 items.append(load(index))
             except BaseException as error:
