@@ -69,13 +69,17 @@ def test_worker_that_is_killed():
     """PyTorch raises the error from a signal handler, so this needs a process of its own."""
     installed("torch")
     script = """
-        import os, signal, pytest, support
+        import multiprocessing, os, pytest, support
         from devicestack.torch import DataLoader
         from support.loading import resources
         from support.torch_data import Made, wide
+        context = multiprocessing.get_context("fork")
         def load(last):
-            dataset = Made(lambda n: wide(n) if n != last else os.kill(os.getpid(), 9), 20)
-            return len([*DataLoader(dataset, num_workers=2, multiprocessing_context="fork")])
+            has_the_rest = context.Event()
+            def sample(n):
+                return os.kill(os.getpid(), 9) if n == last and has_the_rest.wait() else wide(n)
+            loader = DataLoader(Made(sample, 20), num_workers=2, multiprocessing_context=context)
+            return len([n == last - 1 and has_the_rest.set() for n, _ in enumerate(loader)])
         load(20)
         before = resources()
         with pytest.raises(RuntimeError, match="DataLoader worker .*(Killed|exited unexpectedly)"):

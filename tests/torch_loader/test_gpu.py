@@ -221,6 +221,21 @@ def test_torchvisions_transforms(torch, data, DataLoader, gpu):
     assert (type(ours[0][0][1]), ours[0][0][1].canvas_size) == (kinds.BoundingBoxes, (64, 64))
 
 
+def test_forked_worker_leaves_a_batch_in_the_parents_garbage_alone(data, DataLoader, gpu):
+    gc.disable()
+    try:
+        garbage = list(DataLoader(data.Made(data.wide, 1), device=gpu))
+        garbage.append(garbage)
+        del garbage
+        options = {"num_workers": 1, "multiprocessing_context": "fork", "device": gpu}
+        loader = DataLoader(
+            data.Made(data.wide, 2), worker_init_fn=lambda _: gc.collect(), **options
+        )
+        assert numbers(loader) == each_of(2)
+    finally:
+        gc.enable()
+
+
 def test_gpu_memory_stays_flat(torch, data, DataLoader, gpu):
     loader, sizes = DataLoader(data.Made(data.wide, 40), device=gpu), []
     for _ in range(2):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import weakref
@@ -47,6 +48,16 @@ def _unpin(gpu: int, address: int) -> None:
 def _side_stream(gpu: int) -> Any:
     """All loaders share it, because PyTorch's allocator keeps a cache for each stream."""
     return torch.cuda.Stream(gpu)
+
+
+def _after_fork_in_child() -> None:
+    """Freeing a batch records an event, which aborts a forked child. Garbage may hold a batch."""
+    if _side_stream.cache_info().currsize:
+        gc.freeze()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 class Copies(NamedTuple):
