@@ -64,3 +64,5 @@ def test_allocators_whose_frees_are_safe_are_accepted(cupy_gpus, kind):
     with cuda.using_allocator(allocate), ds.device(cupy_gpus[1], stream="new"):
         array, expected = cupy_gpus.late_write()
         assert set(ds.to_cpu(array).tolist()) == expected
+    del array
+    ds.empty_cache(cupy_gpus[1])  # simulated GPUs cannot free memory as the interpreter exits
