@@ -16,7 +16,7 @@ from .location import SCALARS, array_types, is_sparse
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Callable, Iterable, Iterator, Sequence
     from typing import Any
 
     Built = list[tuple[Any, Any]]
@@ -159,7 +159,8 @@ class _Walk:
                 f"This tree contains itself or has more than {MAX_DEPTH} levels"
                 f" (a {type_name(node)} lies at that depth). Pass only the part that holds arrays."
             )
-        keys, first = self.keys(node, form), len(leaves)
+        keys = self.keys(node, form) if form == _RECORD else _declared_keys(node, form)
+        first = len(leaves)
         children: list[Shape] = []
         for child in _children(node, form, keys):
             if type(child) in array_types:  # the commonest leaf is spared a call
@@ -167,13 +168,14 @@ class _Walk:
                 children.append(None)
             else:
                 children.append(self.visit(child, depth + 1))
-        if form == _RECORD and _keeps_data_elsewhere(node, leaves[first:]):
-            leaves[first:] = [node]
-            return None
         branch = Branch(node, form, keys, children)
         branch.links = self._links
-        if form == _RECORD and self._joining:
-            branch.dropped = [name for name in _undeclared(node, keys) if _is_cached(node, name)]
+        if form == _RECORD:
+            if _keeps_data_elsewhere(node, leaves[first:]):
+                leaves[first:] = [node]
+                return None
+            if self._joining:
+                branch.dropped = [key for key in _undeclared(node, keys) if _is_cached(node, key)]
         return branch
 
     def keys(self, node: Any, form: str) -> Sequence[Any]:
@@ -221,11 +223,13 @@ class _Walk:
                 yield self._leads_to(child, cls, depth + 1)
 
 
-def _children(node: Any, form: str, keys: Sequence[Any]) -> list[Any]:
+def _children(node: Any, form: str, keys: Sequence[Any]) -> Iterable[Any]:
+    if type(node) in _FORMS:
+        return node.values() if form == _MAPPING else node
     if form == _RECORD:
         return [getattr(node, key) for key in keys]
     store = nodes.children(node) if form == _FOREIGN else node
-    return list(map(store.__getitem__, keys))
+    return [store[key] for key in keys]
 
 
 def _keeps_data_elsewhere(record: Any, leaves: list[Any]) -> bool:
