@@ -258,3 +258,16 @@ def test_result_is_not_searched_past_its_tree():
     cycle.append(cycle)
     assert ds.cache_per_device(lambda: {"plan": plan})()["plan"] is plan
     assert ds.cache_per_device(lambda: cycle)() is cycle
+
+
+def test_array_inside_any_object_is_ready_for_another_stream(cupy_gpus):
+    class Plan:
+        def __init__(self):
+            self.array, self.expected = cupy_gpus.late_write()
+
+    cached, cuda = ds.cache_per_device(Plan), cupy_gpus.module.cuda
+    with ds.device(cupy_gpus[1]):
+        with cuda.Stream(non_blocking=True) as first:  # noqa: F841 (it must outlive the read)
+            plan = cached()
+        with cuda.Stream(non_blocking=True):
+            assert set(plan.array.get().tolist()) == plan.expected

@@ -31,3 +31,11 @@ def test_exit_waits_for_work_that_is_running():
         background.run("test", work)
     """
     assert python(script) == "finished"
+
+
+def test_thread_does_not_get_its_starters_stream(cupy_gpus):
+    cuda, seen, ended = cupy_gpus.module.cuda, [], threading.Semaphore(0)
+    with ds.patch_threads(), cuda.Stream():
+        background.run("new", lambda: seen.append(cuda.get_current_stream()), then=ended.release)
+        assert ended.acquire(timeout=WAIT)
+    assert seen == [cuda.Stream.null]

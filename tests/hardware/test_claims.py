@@ -317,3 +317,12 @@ def test_where_flock_conflicts_with_lockf(folder, other):
         print("locked the whole file" in str(error))
     """
     assert on_virtual_gpus(LIKE_NFS + script) == "[0, 1, 2, 3, 0]\nTrue"
+
+
+def test_folder_is_locked_against_cleaning(virtual, folder):
+    fcntl = support.need("fcntl")
+    ds.claim_gpu()
+    opened = os.open(next(folder.iterdir()), os.O_RDONLY)
+    with pytest.raises(BlockingIOError):  # systemd tries this before it deletes old files
+        fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(opened)

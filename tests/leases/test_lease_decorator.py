@@ -220,3 +220,16 @@ def test_generator_that_is_being_read_causes_no_collection(
             pass
     assert gc.get_stats()[-1]["collections"] == collections
     wait_until_idle(pool)
+
+
+def test_gpu_work_of_a_returned_generator_keeps_the_slot(cupy_gpus):
+    pool = ds.DevicePool([cupy_gpus[1]])
+
+    def tokens():
+        yield cupy_gpus.hold()
+
+    (release,) = pool.lease()(lambda: tokens())()
+    taken = sum(pool.busy.values())
+    release.set()
+    wait_until_idle(pool)
+    assert taken == 1

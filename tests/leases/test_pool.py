@@ -11,6 +11,7 @@ import threading
 import pytest
 
 import devicestack as ds
+from devicestack._leases.slots import Slots, Ticket
 from support import WAIT, eventually, in_thread, need, python, values
 
 
@@ -445,3 +446,16 @@ def test_one_lease_serves_one_block_at_a_time(virtual):
 def test_bad_arguments(virtual, call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+def test_oldest_request_chooses_first_when_two_slots_come_free_together():
+    """That happens when the collector ends a lease in the middle of another's end."""
+    slots, served = Slots([ds.gpu(0), ds.gpu(1)], 1), []
+    held = [Ticket([ds.gpu(0)]), Ticket([ds.gpu(1)])]
+    for ticket in held:
+        slots.ask(ticket, lambda: None)
+    slots.ask(Ticket([ds.gpu(1)]), lambda: served.append("older"))
+    slots.ask(Ticket([ds.gpu(0)]), lambda: served.append("newer"))
+    slots.taken[ds.gpu(1)].clear()
+    slots.leave(held[0])
+    assert served == ["older", "newer"]

@@ -85,13 +85,46 @@ def test_executor_that_is_older_than_the_default(gpus):
         assert run(gpus.both) == (2, 2)
 
 
+@pytest.mark.parametrize("does", ["allocate", "set the default"])
 @pytest.mark.parametrize("kind", ["executor", "ThreadPool"])
-def test_initializer_that_only_uses_its_gpu_has_chosen_none(gpus, kind):
-    ds.set_default_device(gpus[1])
-    with standard_pool(kind, gpus.landed) as run:
-        assert run(gpus.both) == (gpus[1], gpus[1])
+def test_initializer_that_has_chosen_no_gpu_of_its_own(gpus, kind, does):
+    with ds.device(0):  # from here on, pools are patched
+        initializer = gpus.landed if does == "allocate" else lambda: ds.set_default_device(gpus[1])
+    with standard_pool(kind, initializer) as run:
+        run(gpus.landed)
         ds.set_default_device(gpus[2])
         assert run(gpus.both) == (gpus[2], gpus[2])
+
+
+def test_thread_that_fails_to_start_is_left_as_it_was(virtual, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    thread = ds.Thread(target=int)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with ds.DevicePool("cpu").lease(), pytest.raises(RuntimeError, match="can't start"):
+        thread.start()
+    assert "run" not in vars(thread)
+
+
+def test_library_that_another_thread_is_still_importing():
+    installed("trio")
+    script = """
+    import sys, threading, warnings, devicestack as ds, devicestack._threads.patch
+    warnings.simplefilter("error")
+    inside, chosen = threading.Event(), threading.Event()
+    def pause(frame, event, arg):
+        if frame.f_globals.get("__name__") == "trio._core._thread_cache" and not inside.is_set():
+            inside.set(), chosen.wait(0.3)
+    importer = threading.Thread(target=lambda: (sys.setprofile(pause), __import__("trio")))
+    with ds.testing.virtual_gpus(2):
+        importer.start(), inside.wait()
+        with ds.device(1):
+            chosen.set(), importer.join()
+            import trio
+            print(trio.run(trio.to_thread.run_sync, ds.current_gpu))
+    """
+    assert python(script) == "cuda:1"
 
 
 HOOKS = {

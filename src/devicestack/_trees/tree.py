@@ -16,7 +16,7 @@ from .location import SCALARS, array_types, is_sparse
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Iterator, Sequence
     from typing import Any
 
     Built = list[tuple[Any, Any]]
@@ -223,7 +223,8 @@ class _Walk:
                 yield self._leads_to(child, cls, depth + 1)
 
 
-def _children(node: Any, form: str, keys: Sequence[Any]) -> Iterable[Any]:
+def _children(node: Any, form: str, keys: Sequence[Any]) -> Any:
+    """The children under those keys, to iterate over."""
     if type(node) in _FORMS:
         return node.values() if form == _MAPPING else node
     if form == _RECORD:

@@ -44,6 +44,13 @@ def test_allocator_of_another_library_is_refused(cupy_gpus):
             ds.device(cupy_gpus[1], stream="new").__enter__()
         assert (ds.device_stack(), cuda.get_allocator()) == ((), allocate)
 
+    def changing(size):
+        return allocate(size) if size > 512 else cuda.MemoryPointer(cuda.Memory(size), 0)
+
+    with cuda.using_allocator(changing), ds.device(cupy_gpus[1], stream="new"):
+        with pytest.raises(ds.DeviceUnavailableError, match="RMM"):
+            cupy_gpus.module.empty(4096, "u1")
+
 
 @pytest.mark.gpu
 def test_stream_ordered_pool_is_refused(real):

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 import devicestack as ds
-from support import values
+from support import need, values
 
 SIZE = 4096
 
@@ -83,7 +83,10 @@ def test_burst_frees_only_the_memory_of_our_own_streams(cupy_gpus):
 
 
 @pytest.mark.parametrize("another_scope_is_open", [False, True])
-def test_new_stream_is_not_drawn_into_anothers_capture(cupy_gpus, another_scope_is_open):
+def test_new_stream_is_not_drawn_into_anothers_capture(
+    cupy_gpus, another_scope_is_open, monkeypatch
+):
+    monkeypatch.setattr(need("devicestack._backends.cuda.reuse"), "MAX_HELD", 0)
     cupy, scope = cupy_gpus.module, ds.device(cupy_gpus[1], stream="new")
     with ds.device(cupy_gpus[1]):
         own = cupy.cuda.Stream(non_blocking=True)

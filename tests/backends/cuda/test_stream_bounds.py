@@ -8,7 +8,7 @@ import pytest
 
 import devicestack as ds
 from devicestack import _backends
-from support import eventually
+from support import eventually, need
 
 
 def waiting_threads():
@@ -132,3 +132,10 @@ def test_freeing_an_array_never_waits_for_a_lock(cupy_gpus):
     assert ds.memory_stats(device).used == used - 8192
     ds.empty_cache(device)
     assert ds.memory_stats(device) == (used - 8192, 0)
+
+
+def test_held_memory_is_bounded_while_the_gpu_lags(cupy_gpus, monkeypatch):
+    monkeypatch.setattr(need("devicestack._backends.cuda.reuse"), "MAX_HELD", 16 << 10)
+    with ds.device(cupy_gpus[1], stream="new"):
+        addresses = {cupy_gpus.late_write()[0].data.ptr for _ in range(20)}
+    assert len(addresses) <= 6  # each has 4 KiB
