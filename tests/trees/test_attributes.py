@@ -141,3 +141,12 @@ def test_cached_property_is_computed_anew_where_samples_are_joined(read):
     assert batch.again.tolist() == batch.copies[0].tolist() == [[0], [1], [2]]
     whole = ds.gather(samples, "cpu")
     assert (whole.again.tolist(), whole.size, batch.size) == ([0, 1, 2], 3, 3)
+
+
+def test_loader_warns_of_a_link_too(virtual, Level):
+    samples = [Level(numpy.ones(1)) for _ in range(2)]
+    for sample in samples:
+        sample.coarser = Level(numpy.ones(1))
+    with pytest.warns(RuntimeWarning, match=r"Level\.coarser\.data is an array"):
+        (batch,) = ds.DeviceLoader(samples, batch_size=2, device=1)
+    assert batch.data.device.id == 1

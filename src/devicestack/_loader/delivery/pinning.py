@@ -12,7 +12,7 @@ from typing import Any
 from ... import _backends
 from ..._arrays.find_kind import FOREIGN, GPU, HOST, MASKED, kind_of
 from ..._arrays.kind import Kind, native
-from ..._arrays.move_leaf import move, moves_itself, must_move
+from ..._arrays.move_leaf import move, moves_itself, must_move, warn_of_links
 from ..._arrays.transfer import check_movable
 from ..._checks import import_numpy
 from ..._core.device import Device, DummyDevice
@@ -108,6 +108,7 @@ def pin(plan: Plan, device: Device, batch: Leaves, pinned: PinnedArrays | None) 
             opened = [x if as_given else _table_as_arrays(x) for x in leaves]
             return pin(plan, device, split.leaves_of(trees.rebuild(shape, opened)), pinned)
         unready.append((at, leaf, kind))
+    warn_of_links(shape, device.id)
     share = DeviceShare(device, leaves, shape)
     for at, leaf, kind in unready:
         if kind is None or moves_itself(leaf):
