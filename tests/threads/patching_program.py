@@ -86,6 +86,8 @@ async def use_everything(libraries):
             with concurrent.futures.ThreadPoolExecutor() as threads:
                 threads.submit(ds.cache_per_device(ds.get_device)).result()
             list(ds.DeviceLoader(range(2), batch_size=1, sampler=Sampler([0, 1])))
+            if "torch" in libraries:
+                list(importlib.import_module("devicestack.torch").DataLoader(range(2)))
             report()
             for name, value in vars(asyncio.get_running_loop()).items():
                 if is_ours(value):
