@@ -151,6 +151,7 @@ def unusual(samples):
         "transposed": torch.rand(WIDE, 2).T,
         "parameter": torch.nn.Parameter(torch.rand(WIDE)),
         "arrays": [frozen, frozen.reshape(2, -1).T.copy("F"), frozen[::2], numpy.array(["a"])],
+        "swapped": numpy.arange(WIDE, dtype=">i4"),
         "objects": [Record(torch.rand(WIDE), "a"), Opaque(torch.rand(2)), None, {1}],
     }
 

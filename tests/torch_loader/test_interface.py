@@ -122,6 +122,16 @@ def test_subclass_with_its_own_iterator_still_gets_the_device(torch, DataLoader,
     assert [where(batch) for batch in Own([0], device=3)] == [3]
 
 
+def test_subclass_that_has_set_its_own_device_keeps_it(torch, DataLoader, gpus):
+    class Own(DataLoader):
+        def __init__(self, dataset, device):
+            self.device = device
+            super().__init__(dataset)
+
+    loader = Own([0], device := torch.device("cuda:2"))
+    assert (loader.device, [where(batch) for batch in loader]) == (device, [2])
+
+
 def test_docstring_example(DataLoader):
     (test,) = doctest.DocTestFinder(recurse=False).find(DataLoader, globs=locals(), module=False)
     assert tuple(doctest.DocTestRunner().run(test)) == (0, 1)

@@ -83,7 +83,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: bool = True,
         device: DeviceLike = None,
     ) -> None:
-        self.device = _checked(device)
+        if device is not None or "device" not in vars(self):  # a subclass may have set it already
+            self.device = _checked(device)
         super().__init__(
             dataset,
             batch_size=batch_size,

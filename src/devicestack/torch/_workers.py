@@ -118,6 +118,11 @@ class _Pickler(pickling.Pickler):
     which the batch views only a part.
     """
 
+    def reduce_array(self, value: Any) -> Any:
+        if not value.dtype.isnative:  # PyTorch's protocol decides whether the bytes are swapped
+            return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return super().reduce_array(value)
+
     def reduce_tensor(self, value: Any) -> Any:
         if isinstance(value, torch.UntypedStorage):
             if value.is_shared() or hasattr(value, _OUTLIVES_ITS_BATCH):

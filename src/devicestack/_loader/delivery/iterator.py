@@ -26,7 +26,7 @@ from .staging import Staged, TensorCopiers, deliver
 from .stats import Stats
 
 _COPIES_AHEAD = 2
-_QUICK = 0.0005  # seconds to load a batch
+_QUICK = 0.00003  # seconds to load a batch. A slower one gains from loading beside the consumer
 _MOMENT = 0.005  # as long as Python may make any thread wait for the GIL
 _END, _AGAIN = object(), object()
 
