@@ -6,6 +6,7 @@ Pickle's protocol 5 hands each buffer of a NumPy array to a callback, which is t
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import math
@@ -17,11 +18,12 @@ from .._checks import import_numpy
 from .writer import SMALL, BlockWriter
 
 PROTOCOL = 5
+_import = functools.cache(importlib.import_module)
 
 
 def _tensors() -> Any:
     """The module `tensors`, or None in a program that has not imported PyTorch."""
-    return sys.modules.get("torch") and importlib.import_module(f"{__package__}.tensors")
+    return sys.modules.get("torch") and _import(f"{__package__}.tensors")
 
 
 class Pickler(ForkingPickler):

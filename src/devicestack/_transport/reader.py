@@ -54,32 +54,32 @@ class BlockReader:
         """A batch's buffers. Their block goes back to its worker when the last one is dropped."""
         if layout is None:
             return Opened([])
+        key, used, spans = layout
         if descriptor is not None:
-            self._blocks[layout.block] = _ReadersBlock(descriptor)
-        block = self._blocks[layout.block]
-        block.used, block.largest = layout.used, max(layout.used, block.largest)
-        view = self._map(block, any(span.for_gpu for span in layout.spans)).view()
-        may_lend = not block.is_pinned and len(self._lent) < self._in_flight + _MOST_KEPT
-        self._lent.add(layout.block)
-        weakref.finalize(view.obj, _give_back, weakref.ref(self), layout.block).atexit = False
+            self._blocks[key] = _ReadersBlock(descriptor)
+        block = self._blocks[key]
+        block.used, block.largest = used, max(used, block.largest)
+        mapping = self._map(block, spans)
+        view = mapping.view()
+        may_lend = not mapping.is_pinned and len(self._lent) < self._in_flight + _MOST_KEPT
+        self._lent.add(key)
+        weakref.finalize(view.obj, _give_back, weakref.ref(self), key).atexit = False
+        buffers = []
+        for offset, size, for_gpu in spans:
+            data = view[offset : offset + size]
+            stays = for_gpu or (may_lend and size * _MOST_OVERHEAD >= block.largest)
+            buffers.append(data if stays else _aligned_copy(data))
+        pinned_size = mapping.size if mapping.is_pinned else 0
+        return Opened(buffers, range(mapping.address, mapping.address + pinned_size))
 
-        def buffer_at(span: Span) -> memoryview:
-            data = view[span.offset : span.offset + span.size]
-            is_large = span.size * _MOST_OVERHEAD >= block.largest
-            return data if span.for_gpu or (may_lend and is_large) else _aligned_copy(data)
-
-        start = address_of(view)
-        pinned = range(start, start + len(view) if block.is_pinned else start)
-        return Opened(list(map(buffer_at, layout.spans)), pinned)
-
-    def _map(self, block: _ReadersBlock, for_gpu: bool) -> Mapping:
+    def _map(self, block: _ReadersBlock, spans: list[Span]) -> Mapping:
         if self._private and self._pin is None:
             return Mapping(block, block.used, private=True)
         if block.mapping is None or block.used > block.mapping.size:
             # A block that has been outgrown gets room to grow again, because pinning is slow.
             wanted = block.used if block.mapping is None else block.used * 3 // 2
             block.mapping = None  # first, because CUDA pins no page twice
-            size = min(wanted, block.file_size())
+            size, for_gpu = min(wanted, block.file_size()), any(span[-1] for span in spans)
             block.mapping = Mapping(block, size, pin=self._pin if for_gpu else None)
         return block.mapping
 

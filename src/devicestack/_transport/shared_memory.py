@@ -14,7 +14,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 # The worker may fill a free block. It forgets a retired one, which is never filled again.
 FREE, IN_USE, RETIRED = b"\0", b"\1", b"\2"
@@ -34,20 +34,11 @@ if _libc is not None:
 HAS_MEMORY_FILES = hasattr(_libc, "memfd_create")  # conda's Pythons lack `os.memfd_create`
 
 
-class Span(NamedTuple):
-    """Where one of a batch's buffers lies in its block."""
-
-    offset: int
-    size: int
-    for_gpu: bool  # the loader copies it to a GPU, so the user never sees it
-
-
-class Layout(NamedTuple):
-    """What a worker has put in a block."""
-
-    block: tuple[int, int]  # the worker's process id, and its number for the block
-    used: int
-    spans: list[Span]
+# These two travel with each batch, and a plain tuple is pickled several times as fast as a class.
+# A buffer's offset and size, and whether it is bound for a GPU, so that the user never sees it.
+Span = tuple[int, int, bool]
+# A block's key (its worker's process id, and a number), the bytes used of it, and its buffers.
+Layout = tuple[tuple[int, int], int, list[Span]]
 
 
 def new_file() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import pickle
 from typing import Any
@@ -12,6 +13,7 @@ from .writer import SMALL, BlockWriter
 torch: Any = importlib.import_module("torch")
 TYPES = torch.Tensor, torch.UntypedStorage
 _PROTOCOL = 5
+_CPU = torch.device("cpu")
 
 
 def is_plain(value: Any) -> bool:
@@ -23,7 +25,7 @@ def is_plain(value: Any) -> bool:
 
 
 def new_storage(size: int) -> Any:
-    return torch.UntypedStorage(size, device="cpu")
+    return torch.UntypedStorage(size, device=_CPU)
 
 
 def storage_over(buffer: Any) -> Any:
@@ -34,7 +36,8 @@ def storage_over(buffer: Any) -> Any:
 def copy_into(buffer: Any, tensor: Any) -> Any:
     """A copy in `buffer`, which has just the size. Its strides are those that `.to` would give."""
     strides = torch.empty_like(tensor, device="meta").stride()
-    return _tensor(storage_over(buffer), tensor.dtype, 0, tensor.shape, strides).copy_(tensor)
+    empty = _tensor(storage_over(buffer), _name_of(tensor.dtype), 0, tensor.shape, strides)
+    return empty.copy_(tensor)
 
 
 def for_gpu(writer: BlockWriter, leaf: Any) -> Any:
@@ -54,12 +57,12 @@ def is_small_view(tensor: Any) -> bool:
 
 def reduce_plain(tensor: Any) -> Any:
     """Tensors that share a storage still do when they are unpickled."""
-    form = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    form = _name_of(tensor.dtype), tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     return _tensor, (tensor.untyped_storage(), *form)
 
 
 def reduce_storage(storage: Any) -> Any:
-    if storage.device.type != "cpu" or not (size := storage.nbytes()):
+    if storage.device != _CPU or not (size := storage.nbytes()):
         return NotImplemented
     return _storage, (pickle.PickleBuffer(view_of(storage.data_ptr(), size, storage)),)
 
@@ -73,8 +76,15 @@ def reduce_by_value(value: Any) -> Any:
     return reduce_plain(value.clone() if value.untyped_storage().nbytes() > value.nbytes else value)
 
 
-def _tensor(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    """Pickling a dtype itself would import `torch` on each side, for each batch."""
+    return str(dtype).removeprefix("torch.")
+
+
+def _tensor(storage: Any, dtype: str, offset: int, shape: Any, strides: Any) -> Any:
+    tensor = torch.empty(0, dtype=getattr(torch, dtype), device=_CPU)
+    return tensor.set_(storage, offset, shape, strides)
 
 
 def _storage(buffer: Any) -> Any:

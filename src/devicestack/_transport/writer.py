@@ -89,7 +89,7 @@ class BlockWriter:
                 return True
             room[:] = data
             offset = self._used - len(data)
-        self._spans.append(Span(offset, len(data), offset in self._for_gpu))
+        self._spans.append((offset, len(data), offset in self._for_gpu))
         return False
 
     def finish(self) -> tuple[Layout | None, int | None]:
@@ -99,7 +99,7 @@ class BlockWriter:
         block.set_state(IN_USE)
         descriptor = None if block.was_sent else block.descriptor
         block.was_sent = True
-        return Layout(block.key, self._used, self._spans), descriptor
+        return (block.key, self._used, self._spans), descriptor
 
     def _free_block(self) -> _WorkersBlock:
         states = [(block, block.state()) for block in self._blocks]
