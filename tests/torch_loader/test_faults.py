@@ -1,5 +1,6 @@
 """Each fault ends as it does under PyTorch's loader, and leaves nothing behind."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -100,6 +101,17 @@ def test_break_and_two_iterators_at_once(torch, data, forked, persistent):
     assert use(forked) == use(torch.utils.data.DataLoader)
 
 
+def test_break_ends_the_workers_without_the_collector(data, forked):
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        for _ in forked(data.Made(data.wide, 9)):
+            break
+        assert set(multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()
+
+
 def test_exhausted_iterator_holds_no_block(data, forked):
     before = mapped_bytes()
     running = iter(forked(data.Made(data.wide, 9)))
@@ -157,9 +169,10 @@ def test_many_epochs_are_flat(data, forked):
         batches = list(itertools.islice(loader, 3))
         if epoch % 100 == 0:
             assert firsts(forked(data.Made(data.wide, 2), num_workers=1)) == [0, 1]
-            sizes.append(resources()[2])
+            sizes.append(resources()[1:])
         assert firsts(batches) == [0, 1, 2]
-    assert max(sizes) <= 14
+    descriptors, mappings = zip(*sizes, strict=True)
+    assert max(descriptors) - min(descriptors) <= 14 and max(mappings) <= 14
 
 
 def test_batches_are_the_users_to_keep_and_to_change(data, forked):

@@ -66,8 +66,9 @@ def build(kind, torch, data, case):
 def history(kind, torch, data, case):
     torch.manual_seed(1), random.seed(1), numpy.random.seed(1)
     loader, events, kept = build(kind, torch, data, case), [], []
+    iterators = []
     for most in (case["first_epoch"], 99):
-        running = iter(loader)
+        iterators.append(running := iter(loader))
         for _ in range(most):
             try:
                 kept.append(next(running))
@@ -76,6 +77,8 @@ def history(kind, torch, data, case):
             except Exception as error:
                 events.append((type(error), str(error).strip().splitlines()[-1]))
             events.append((len(kept), torch.rand(1).item(), random.random(), numpy.random.rand()))
+    for running in iterators if loader.num_workers else ():
+        running._shutdown_workers()  # an error leaves it to the collector, where this takes seconds
     return events, [data.described(batch) for batch in kept]  # last, so that a refill would show
 
 
@@ -83,8 +86,6 @@ def history(kind, torch, data, case):
 @settings(max_examples=100)
 @given(case=cases())
 def test_any_dataset_collate_and_arguments(torch, data, DataLoader, case):
-    if case["options"]["num_workers"]:
-        case["options"]["multiprocessing_context"] = "fork"
     theirs = history(torch.utils.data.DataLoader, torch, data, case)
     assert history(DataLoader, torch, data, case) == theirs
 
