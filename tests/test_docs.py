@@ -11,14 +11,15 @@ import pytest
 import devicestack as ds
 from support import ROOT, environment, installed, need_simulator, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *MANUAL]
 
 
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [each for each in MANUAL if code_of(each)], ids=lambda p: p.name)
 def test_code_on_the_page_runs(page, tmp_path):
     code = code_of(page)
     for heavy in ("distributed", "fastapi", "lightning", "scipy"):
@@ -40,16 +41,17 @@ def test_code_on_the_page_runs(page, tmp_path):
         assert python(script + "\nprint('end')").endswith("end")
 
 
-def test_readmes_three_uses_give_what_they_say():
-    installed("torch"), installed("scipy")
-    calls = """
-arrays = asyncio.run(request(2))
-train([(torch.ones(3), 1)] * 100)
-print(ds.check_same_device(arrays, smooth(arrays[0])))
-"""
-    code = code_of(ROOT / "README.md") + calls
-    gpus = "devicestack.testing.virtual_gpus(4, libraries=['torch'])"
-    assert python(f"import devicestack\nwith {gpus}: exec({code!r})") == "cuda:2"
+@pytest.mark.parametrize("number", range(3))
+def test_readmes_programs_print_what_it_shows(number, tmp_path):
+    pattern = r"^```python\n(.*?)^```\s*^```text\n(.*?)^```"
+    program, shown = re.findall(pattern, README.read_text(), re.M | re.S)[number]
+    if "import torch" in program:
+        installed("torch")
+    (script := tmp_path / "program.py").write_text(program)
+    done = subprocess.run(
+        [sys.executable, script], env=environment(), capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == (shown, "")
 
 
 def test_docstring_examples():
