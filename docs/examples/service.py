@@ -13,7 +13,7 @@ import devicestack as ds
 
 pool = ds.DevicePool("all", per_device=2)
 app = FastAPI()
-app.state.patience = 30  # seconds that a request waits for a place
+app.state.patience = 30  # seconds that a request waits for a slot
 
 
 async def lease():

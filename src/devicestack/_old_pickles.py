@@ -25,7 +25,7 @@ def provide_names() -> None:
 
 
 def _from_choice(chosen: Any) -> scope.Scope:
-    return scope.device(choice.spelling_of(chosen))
+    return scope.device(choice.specifier_of(chosen))
 
 
 def _name_in_threads(name: str) -> Any:

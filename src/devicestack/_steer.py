@@ -13,7 +13,7 @@ from . import _backends
 from ._array_libraries import NAMES, read_name
 from ._core import loops
 from ._core.device import Device, from_id
-from ._core.stack import EMPTY, Frame, chosen_in, process, variable, wanted, worker
+from ._core.stack import EMPTY, ScopeEntry, chosen_in, process, variable, wanted, worker
 from ._core.thread import ThreadState, followers, local, read_default
 from ._errors import quote, type_name
 from ._process_changes import ProcessChange
@@ -130,7 +130,7 @@ class _Follower:
         self._stopped = True
         self(EMPTY)
 
-    def __call__(self, top: Frame) -> None:
+    def __call__(self, top: ScopeEntry) -> None:
         thread = local.thread
         # The thread is listed before `_stopped` is read. So `stop` on another thread either is
         # seen here, or sees this thread, and then keeps the follower until this one is let go.
@@ -149,7 +149,7 @@ class _Follower:
             thread.announced = EMPTY
 
 
-def _in_force(thread: ThreadState, top: Frame) -> tuple[Device | None, Any]:
+def _in_force(thread: ThreadState, top: ScopeEntry) -> tuple[Device | None, Any]:
     device = chosen_in(top) or worker.device
     if device is None and process.id is not None:
         device = from_id(process.id)

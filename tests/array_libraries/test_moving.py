@@ -97,7 +97,7 @@ def test_dlpack_in_both_directions(library):
     assert ds.xp.zeros_like(theirs).device.id == 2
 
 
-def test_dlpack_without_a_library_names_the_cure(virtual):
+def test_dlpack_without_a_library_names_the_fix(virtual):
     with pytest.raises(BufferError, match="libraries="):
         ds.to_gpu(TABLE).__dlpack__()
 

@@ -57,9 +57,9 @@ def test_abandoned_generator_closes_its_scope(virtual, id):
     assert (ds.device_stack(), virtual.landed()) == ((), 0)
 
 
-@pytest.mark.parametrize("spelling", ["cpu", "cuda:0"])
-def test_foreign_exit_leaves_this_contexts_entry_of_the_same_scope(gpus, spelling):
-    scope = ds.device(spelling)
+@pytest.mark.parametrize("specifier", ["cpu", "cuda:0"])
+def test_foreign_exit_leaves_this_contexts_entry_of_the_same_scope(gpus, specifier):
+    scope = ds.device(specifier)
     leaked = in_thread(leak, scope)
     with ds.device(gpus[2]), scope:
         before = gpus.both()
@@ -83,10 +83,10 @@ def test_exit_in_a_context_that_only_inherited_the_scope(virtual, id):
     assert in_thread(work) == (ds.as_device(id),)
 
 
-@pytest.mark.parametrize("spelling", ["cpu", 1, None])
-def test_exit_without_entry_does_nothing(virtual, spelling):
+@pytest.mark.parametrize("specifier", ["cpu", 1, None])
+def test_exit_without_entry_does_nothing(virtual, specifier):
     with warnings.catch_warnings(action="error"), ds.device(2):
-        ds.device(spelling).__exit__(None, None, None)
+        ds.device(specifier).__exit__(None, None, None)
         assert virtual.both() == (2, 2)
 
 

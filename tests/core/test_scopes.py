@@ -113,10 +113,10 @@ def test_synchronize_waits_and_leaves_the_thread(simulated):
     assert (ran, simulated.landed()) == ([1], 0)
 
 
-@pytest.mark.parametrize("spelling", ["cpu", 1])
-def test_100_000_nested_scopes_work_and_are_freed(virtual, spelling):
+@pytest.mark.parametrize("specifier", ["cpu", 1])
+def test_100_000_nested_scopes_work_and_are_freed(virtual, specifier):
     def nest(close):
-        scopes = [ds.device(spelling) for _ in range(100_000)]
+        scopes = [ds.device(specifier) for _ in range(100_000)]
         for scope in scopes:
             scope.__enter__()
         assert len(ds.device_stack()) == 100_000
@@ -127,19 +127,19 @@ def test_100_000_nested_scopes_work_and_are_freed(virtual, spelling):
     assert in_thread(nest, True) == 0
     assert in_thread(nest, False) == 100_000
     gc.collect()
-    assert sum(issubclass(type(each), stack.Frame) for each in gc.get_objects()) < 1000
+    assert sum(issubclass(type(each), stack.ScopeEntry) for each in gc.get_objects()) < 1000
 
 
-@pytest.mark.parametrize("spelling", ["cpu", 1])
-def test_copied_context_does_not_keep_the_callers_locals(virtual, spelling):
+@pytest.mark.parametrize("specifier", ["cpu", 1])
+def test_copied_context_does_not_keep_the_callers_locals(virtual, specifier):
     def work():
         local = threading.Event()
-        with ds.device(spelling):
+        with ds.device(specifier):
             return contextvars.copy_context(), weakref.ref(local)
 
     context, local = work()
     assert local() is None
-    assert context.run(ds.get_device) == ds.as_device(spelling)
+    assert context.run(ds.get_device) == ds.as_device(specifier)
 
 
 def test_use_sets_this_contexts_default(gpus):
@@ -280,7 +280,7 @@ def test_random_programs_follow_a_plain_model(gpus, actions):
 
 
 @pytest.mark.parametrize("scope", [ds.device(1), ds.device("cpu"), ds.device(None), ds.gpu(1)])
-def test_async_with_names_the_cure(scope):
+def test_async_with_names_the_fix(scope):
     async def work():
         async with scope:
             pass
@@ -315,3 +315,13 @@ def test_stream_of_a_device(gpus):
         assert stream is None if gpus.kind == "virtual" else stream.ptr == gpus.streams()[gpus[1]]
     assert gpus.kind == "virtual" or (stream.ptr != 0, device.stream.ptr) == (True, 0)
     assert gpus.both() == (-1, 0)
+
+
+def test_thread_that_had_no_gpu_ends_on_a_default_that_was_set_meanwhile():
+    script = """
+        import cupy, devicestack as ds
+        with ds.device(1):
+            support.in_thread(ds.set_default_device, 2)
+        print(cupy.empty(1).device.id, sorted(machine.contexts))
+    """
+    assert python(script, gpus=4) == "2 [1, 2]"

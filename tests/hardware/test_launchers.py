@@ -242,3 +242,10 @@ def test_real_launcher(launcher, tmp_path):
     ranks = [json.loads((tmp_path / f"{gpu}.json").read_text()) for gpu in range(4)]
     assert [gpus for gpus, _ in ranks] == [[0], [1], [2], [3]]
     assert sorted(item for _, items in ranks for item in items) == list(range(10))
+
+
+def test_first_rank_past_the_last_gpu_is_refused(virtual, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "4")
+    with pytest.raises(ds.DeviceUnavailableError, match="at most 4 ranks"):
+        ds.local_device()
+    assert ds.local_device(share=True) == ds.gpu(0)

@@ -314,7 +314,7 @@ def test_images_that_are_decoded_after_they_leave_an_archive(tmp_path, kind):
         assert values(loader) == pixels.tolist()
 
 
-def test_sqlite_connection_of_another_thread_gets_its_cure():
+def test_sqlite_connection_of_another_thread_gets_its_fix():
     connection = sqlite3.connect(":memory:")
     source = Dataset(lambda self, index: connection.execute("select ?", (index,)).fetchone()[0])
     with pytest.raises(sqlite3.ProgrammingError, match=r"per_worker.*workers=0"):
@@ -335,7 +335,7 @@ def test_workers_inherit_no_grad(options):
     assert set(loader) == {True}
 
 
-def test_dataset_that_needs_worker_info_gets_the_cure():
+def test_dataset_that_needs_worker_info_gets_the_fix():
     data = need("torch").utils.data
 
     class Sharded(data.IterableDataset):

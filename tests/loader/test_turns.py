@@ -104,3 +104,13 @@ def test_call_that_timed_out_is_waited_for_no_longer_than_its_timeout(later):
             list(DeviceLoader(data, **later))
     eventually(lambda: not any("devicestack-loader" in t.name for t in threading.enumerate()))
     assert list(DeviceLoader(data, **{**later, "timeout": WAIT})) == list(range(12))
+
+
+def test_loader_that_a_sample_builds_does_not_read_ahead_beside_that_sample():
+    def read(self, index):
+        inner = iter(DeviceLoader(range(50), transform=transform, prefetch=20, timeout=WAIT))
+        return sum(transform(next(inner)) for _ in range(20))
+
+    transform = Exclusive()
+    outer = DeviceLoader(Dataset(read), sampler=[0], transform=transform, timeout=WAIT)
+    assert (list(outer), transform.overlaps) == ([190], 0)

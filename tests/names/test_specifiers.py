@@ -22,16 +22,16 @@ INVALID = ["", " ", "cuda:", "cuda:-1", "cuda:0,1", "cuda:2 cuda:3", "cuda:1_0",
 INVALID += ["cuda:1.0", "cuda:\u0661", "cuda:0:1", "/gpu:0/gpu:1", "/", "-0", " " * 1024 + "0"]
 
 
-@pytest.mark.parametrize("spelling", GPU_1, ids=repr)
-def test_spellings_of_a_gpu(spelling):
-    assert ds.as_device(spelling) == ds.gpu(1)
-    assert ds.as_device(DeviceSpec.parse(spelling)) == ds.gpu(1)
+@pytest.mark.parametrize("specifier", GPU_1, ids=repr)
+def test_spellings_of_a_gpu(specifier):
+    assert ds.as_device(specifier) == ds.gpu(1)
+    assert ds.as_device(DeviceSpec.parse(specifier)) == ds.gpu(1)
 
 
-@pytest.mark.parametrize("spelling", CPU, ids=repr)
-def test_spellings_of_the_cpu(spelling):
-    assert ds.as_device(spelling) is ds.DummyDevice
-    with ds.device(spelling) as entered:
+@pytest.mark.parametrize("specifier", CPU, ids=repr)
+def test_spellings_of_the_cpu(specifier):
+    assert ds.as_device(specifier) is ds.DummyDevice
+    with ds.device(specifier) as entered:
         assert entered is ds.DummyDevice
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from .._backends.thread_local import ThreadLocal, per_thread
 from .._core.device import Device
-from .._core.stack import frames
+from .._core.stack import entries
 from .._core.thread import local
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ class _Record:
     def __init__(self) -> None:
         self.unscoped: dict[Any, Any] = {}  # what is put aside for code outside any scope
         # Where the value in force is put aside: a dictionary, and the key in it.
-        self.shelf = self.unscoped
+        self.store = self.unscoped
         self.key: tuple[_Record, Device | None] = self, None
         self.ours: Any = None  # the value that stands for the device in force
 
@@ -40,12 +40,12 @@ class Setting(ThreadLocal):
     def follow(self, device: Device | None, ours: Any, swap: Callable[[Any], Any]) -> None:
         """`ours` stands for `device`. `swap` sets the library's value, and returns the old one."""
         record = self.record
-        scoped = (frame for frame in frames(local.thread.announced) if frame.scope is not None)
-        frame = None if device is None else next(scoped, None)
-        shelf, key = record.unscoped if frame is None else frame.notes, (record, device)
-        if shelf is record.shelf and key == record.key:
+        scoped = (entry for entry in entries(local.thread.announced) if entry.scope is not None)
+        entry = None if device is None else next(scoped, None)
+        store, key = record.unscoped if entry is None else entry.notes, (record, device)
+        if store is record.store and key == record.key:
             return
-        found = swap(shelf.pop(key, ours))
+        found = swap(store.pop(key, ours))
         if record.key[1] is None or found != record.ours:
-            record.shelf[record.key] = found
-        record.shelf, record.key, record.ours = shelf, key, ours
+            record.store[record.key] = found
+        record.store, record.key, record.ours = store, key, ours

@@ -12,7 +12,7 @@ from .._arrays.kind import Kind, working_on
 from .._core.device import Device, DummyDevice, from_id
 from .._core.thread import local
 from .._errors import DeviceUnavailableError
-from .._names.spelling import stand_ins
+from .._names.specifiers import virtual_devices
 from ._setting import Setting, at_every_entry
 
 jax: Any = importlib.import_module("jax")
@@ -21,7 +21,7 @@ jax: Any = importlib.import_module("jax")
 def _gpus() -> dict[int, Any]:
     """JAX's GPUs, by CUDA's numbers. It starts JAX."""
     if _backends.active.virtual:
-        return {gpu: each for each, gpu in stand_ins.items()}
+        return {gpu: each for each, gpu in virtual_devices.items()}
     return {each.local_hardware_id: each for each in jax.local_devices() if each.platform == "gpu"}
 
 
@@ -64,10 +64,10 @@ class _Arrays(Kind):
         if device is DummyDevice or device.id in _gpus():
             return None
         if _backends.active.virtual:
-            cure = 'Pass libraries=["jax"] to virtual_gpus, or --virtual-libraries to pytest.'
+            fix = 'Pass libraries=["jax"] to virtual_gpus, or --virtual-libraries to pytest.'
         else:
-            cure = f"It finds {len(_gpus())} GPUs. Install jax[cuda], and check JAX_PLATFORMS."
-        return f"JAX cannot use {_backends.label(device.id)}. {cure}"
+            fix = f"It finds {len(_gpus())} GPUs. Install jax[cuda], and check JAX_PLATFORMS."
+        return f"JAX cannot use {_backends.label(device.id)}. {fix}"
 
     def copy(self, array: Any, target: Device) -> Any:
         # A buffer of its own, because a jitted function that is given it may reuse it.

@@ -42,12 +42,12 @@ class _Tensors(Kind):
         if device is DummyDevice or "torch" in virtual_libraries():
             return None
         if _backends.active.virtual:
-            cure = 'Pass libraries=["torch"] to virtual_gpus, or --virtual-libraries to pytest.'
+            fix = 'Pass libraries=["torch"] to virtual_gpus, or --virtual-libraries to pytest.'
         elif device.id >= (count := torch.cuda.device_count()):
-            cure = f"Version {torch.__version__} finds {count} GPUs. Install a build for CUDA."
+            fix = f"Version {torch.__version__} finds {count} GPUs. Install a build for CUDA."
         else:
             return None
-        return f"PyTorch cannot use {_backends.label(device.id)}. {cure}"
+        return f"PyTorch cannot use {_backends.label(device.id)}. {fix}"
 
     def copy(self, array: Any, target: Device) -> Any:
         with working_on(self.locate(array) if target is DummyDevice else target):

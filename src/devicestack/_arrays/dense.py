@@ -93,7 +93,7 @@ class _Gpu(Own):
             packed = memory.pack(array, in_rows=out is not None)
             if target is DummyDevice:
                 return memory.download(packed, out)
-            ready = memory.mark()
+            ready = memory.record_event()
             with on_gpu(target.id):
                 copy, done = memory.fetch(packed, ready, out)
             memory.wait(done)  # later writes to the source must not overtake the copy

@@ -21,7 +21,7 @@ from . import loops
 from .entry import leave
 from .loops.hook import NO_HOOK
 from .pop import owns
-from .stack import EMPTY, Frame, variable
+from .stack import EMPTY, ScopeEntry, variable
 from .thread import local
 from .use import lift, reopen
 
@@ -33,18 +33,18 @@ if TYPE_CHECKING:
 _ASYNC_GENERATOR = 0x200  # CO_ASYNC_GENERATOR
 
 
-def close_for_reader(find: Callable[[Frame], Frame | None]) -> bool:
+def close_for_reader(find: Callable[[ScopeEntry], ScopeEntry | None]) -> bool:
     """Close the entry that `find` picks out of some task's stack. False if no task has it."""
     if not _is_in_async_generator():
         return False
     for context in loops.task_contexts():
-        frame = find(context.get(variable, EMPTY))
+        entry = find(context.get(variable, EMPTY))
         try:
-            is_readers = frame is not None and context.run(owns, frame)
+            is_readers = entry is not None and context.run(owns, entry)
         except RuntimeError:  # this context is the running one
             continue
-        if frame is not None and is_readers:
-            context.run(_take_out, frame)
+        if entry is not None and is_readers:
+            context.run(_take_out, entry)
             return True
     return False
 
@@ -56,8 +56,8 @@ def _is_in_async_generator() -> bool:
     return caller is not None
 
 
-def _take_out(frame: Frame) -> None:
-    """Close `frame` at once, wherever it lies in the stack, and leave the thread as it was.
+def _take_out(entry: ScopeEntry) -> None:
+    """Close `entry` at once, wherever it lies in the stack, and leave the thread as it was.
 
     It cannot wait for the newer scopes to close, as other exits that are out of order do. A reader
     that abandons one generator after another always has a newer scope open.
@@ -67,10 +67,10 @@ def _take_out(frame: Frame) -> None:
     undo = thread.match_anyway(variable.get())
     try:
         newer = []
-        while (top := variable.get()) is not frame:
+        while (top := variable.get()) is not entry:
             if lift(top):
                 newer.append(top)
-        leave(frame)
+        leave(entry)
         for each in reversed(newer):
             reopen(each)
             variable.get().hook = each.hook

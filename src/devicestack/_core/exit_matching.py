@@ -22,7 +22,7 @@ from .entry import leave
 from .exits import close_anywhere
 from .owner import by_hand, has_same_self, has_with, is_call
 from .pop import owns, release
-from .stack import CLOSED, PAUSED, Frame, frames, variable
+from .stack import CLOSED, PAUSED, ScopeEntry, entries, variable
 from .thread import local
 
 TYPE_CHECKING = False
@@ -53,54 +53,54 @@ def close(scope: Any, caller: FrameType) -> None:
         py311.protect_context()
     # `bind(generator.close)()` ends a scope of the stack that the bound call has hidden.
     for top in (variable.get(), *reversed(local.thread.hidden)):
-        frame = _find(frames(top), scope, caller, collected)
-        if frame is not None and owns(frame):
+        entry = _find(entries(top), scope, caller, collected)
+        if entry is not None and owns(entry):
             break
     else:
         _close_elsewhere(scope, caller, collected)
         return
-    close_anywhere(frame)
-    if frame is not top:
-        _warn(_OUT_OF_ORDER.format(frame.device))
+    close_anywhere(entry)
+    if entry is not top:
+        _warn(_OUT_OF_ORDER.format(entry.device))
     elif collected:
-        py311.keep_closed(frame)
+        py311.keep_closed(entry)
 
 
 def _close_elsewhere(scope: Any, caller: FrameType, collected: bool) -> None:
     """The entry is not in this context's stack, so look in the scope's own table."""
-    entries = list(scope._entries.copy())
-    here = [frame for frame in entries if _moved_this_thread(frame)]
-    frame = _find(reversed(entries + here), scope, caller, collected)
-    if frame is None:  # it was entered in a task, whose loop restores the thread, or never
-        abandoned.close_for_reader(lambda top: _find(frames(top), scope, caller, collected=True))
+    listed = list(scope._entries.copy())
+    here = [entry for entry in listed if _moved_this_thread(entry)]
+    entry = _find(reversed(listed + here), scope, caller, collected)
+    if entry is None:  # it was entered in a task, whose loop restores the thread, or never
+        abandoned.close_for_reader(lambda top: _find(entries(top), scope, caller, collected=True))
         return
-    if leave(frame):  # it is this context's after all: asgiref had copied another stack over it
+    if leave(entry):  # it is this context's after all: asgiref had copied another stack over it
         return
-    was_paused = frame.state is PAUSED
-    scope._entries.pop(frame, None)
-    frame.state = CLOSED
-    frame.owner = frame.token = None
+    was_paused = entry.state is PAUSED
+    scope._entries.pop(entry, None)
+    entry.state = CLOSED
+    entry.owner = entry.token = None
     if was_paused and collected:  # the collector may close a generator before its wrapper
         return
-    if not was_paused and _moved_this_thread(frame):
-        Context().run(release, frame)  # an inherited stack would put the frame's stream back
+    if not was_paused and _moved_this_thread(entry):
+        Context().run(release, entry)  # an inherited stack would put the entry's stream back
         local.thread.match_anyway(variable.get())
     _warn(_OTHER_CONTEXT)
 
 
-def _moved_this_thread(frame: Frame) -> bool:
-    return frame.undo is not None and frame.undo.thread is local.thread
+def _moved_this_thread(entry: ScopeEntry) -> bool:
+    return entry.undo is not None and entry.undo.thread is local.thread
 
 
 def _find(
-    among: Iterable[Frame], scope: object, caller: FrameType, collected: bool
-) -> Frame | None:
+    among: Iterable[ScopeEntry], scope: object, caller: FrameType, collected: bool
+) -> ScopeEntry | None:
     """The first entry of `scope` that `caller` made, or may close for another."""
-    for frame in among:
-        if frame.scope is scope and (
-            is_call(frame.owner, caller) or _may_close(caller, frame.owner, collected)
+    for entry in among:
+        if entry.scope is scope and (
+            is_call(entry.owner, caller) or _may_close(caller, entry.owner, collected)
         ):
-            return frame
+            return entry
     return None
 
 

@@ -22,7 +22,7 @@ from .exits import close_anywhere, finish_below
 from .loops.hook import Hook
 from .owner import only_with
 from .scope import Scope
-from .stack import CLOSED, OPEN, Frame, process, variable
+from .stack import CLOSED, OPEN, ScopeEntry, process, variable
 from .thread import Undo, followers, local
 
 TYPE_CHECKING = False
@@ -54,7 +54,7 @@ _latest_with: Any = None  # the code that was last found in `only_with`
 def _learn(context: int, gpu: int | None) -> None:
     """The plain code has found that a thread with this context was on `gpu`."""
     global _context, _set_gpu
-    if gpu is not None and (calls := _cuda.bare_calls()) is not None:
+    if gpu is not None and (calls := _cuda.direct_calls()) is not None:
         _context, _set_gpu = calls[0], _set_gpu if _exchange else calls[1]
         if context:
             _gpu_of[context] = gpu
@@ -116,21 +116,21 @@ def __enter__(self: Any) -> Any:
             self._enter(caller)
             _learn(context, getattr(_get().undo, "gpu", None))
             return chosen
-    frame = Frame()
-    frame.parent = parent
-    frame.scope = self
-    frame.device = chosen
-    frame.gpu = gpu if gpu >= 0 else parent.gpu
-    frame.binds_gpu = gpu >= 0
-    frame.streams = parent.streams
-    frame.default = frame.own_stream = frame.undo = frame.hook = None
-    frame.has_pending_below = False
-    frame.owner = caller
-    frame.state = OPEN
-    frame.token = _set(frame)
+    entry = ScopeEntry()
+    entry.parent = parent
+    entry.scope = self
+    entry.device = chosen
+    entry.gpu = gpu if gpu >= 0 else parent.gpu
+    entry.binds_gpu = gpu >= 0
+    entry.streams = parent.streams
+    entry.default = entry.own_stream = entry.undo = entry.hook = None
+    entry.has_pending_below = False
+    entry.owner = caller
+    entry.state = OPEN
+    entry.token = _set(entry)
     if gpu < 0:
         if not (loops.in_task() if "trio" in modules else _asyncio_loop()):
-            self._entries[frame] = None
+            self._entries[entry] = None
         return chosen
     try:
         undo = _new(Undo)
@@ -140,7 +140,7 @@ def __enter__(self: Any) -> Any:
         undo.announced = undo.torch_gpu = None
         undo.backend = _cuda
         undo.default_gpu = process.gpu
-        frame.undo = undo
+        entry.undo = undo
         if _exchange or (
             "torch.cuda" in modules
             and getattr(modules["torch.cuda"], "_initialized", 0)
@@ -150,20 +150,20 @@ def __enter__(self: Any) -> Any:
         elif home != gpu:
             _set_gpu(gpu)
         if _asyncio_loop() or "trio" in modules or _listeners:
-            frame.hook = loops.restore_at_step_end(undo)
+            entry.hook = loops.restore_at_step_end(undo)
     except BaseException:
-        close_anywhere(frame)
+        close_anywhere(entry)
         raise
-    if frame.hook is None:
-        self._entries[frame] = None
+    if entry.hook is None:
+        self._entries[entry] = None
     return chosen
 
 
 def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
-    frame = _get()
-    if kind is not None or frame.scope is not self or frame.owner is not _getframe(1):
+    entry = _get()
+    if kind is not None or entry.scope is not self or entry.owner is not _getframe(1):
         return exit_matching.close(self, _getframe(1))
-    undo = frame.undo
+    undo = entry.undo
     if followers or not (
         undo is None
         or (  # setting the GPU is all that it takes to leave
@@ -171,7 +171,7 @@ def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
             and undo.gpu is not None
             and undo.default_gpu == process.gpu
             and undo.streams is local.thread.streams
-            and frame.own_stream is None
+            and entry.own_stream is None
             and _set_gpu is not _no_cuda
             and (
                 _exchange
@@ -181,24 +181,24 @@ def __exit__(self: Any, kind: object, error: object, traceback: object) -> None:
             )
         )
     ):
-        return None if leave(frame) else exit_matching.close(self, _getframe(1))
+        return None if leave(entry) else exit_matching.close(self, _getframe(1))
     try:
-        _reset(frame.token)
+        _reset(entry.token)
     except (TypeError, ValueError, RuntimeError):
         return exit_matching.close(self, _getframe(1))
-    frame.state = CLOSED
-    frame.owner = frame.token = None
-    self._entries.pop(frame, None)
+    entry.state = CLOSED
+    entry.owner = entry.token = None
+    self._entries.pop(entry, None)
     if undo is not None:
         _set_gpu(undo.gpu)
         if undo.torch_gpu is not None and undo.torch_gpu != undo.gpu:
             _defer(undo.torch_gpu)
-    parent = frame.parent
+    parent = entry.parent
     if parent.state is not OPEN or parent.has_pending_below:
-        finish_below(frame)
+        finish_below(entry)
 
 
-def step(hook: Hook, top: Frame, callback: Any, args: tuple[Any, ...]) -> Any:
+def step(hook: Hook, top: ScopeEntry, callback: Any, args: tuple[Any, ...]) -> Any:
     gpu = top.gpu
     if (
         gpu is None
@@ -237,7 +237,7 @@ def step(hook: Hook, top: Frame, callback: Any, args: tuple[Any, ...]) -> Any:
             hook.end()
 
 
-def wrap_call_soon(hook: Hook, loop: Any, bare: Any, wrapped: Any) -> Any:
+def wrap_call_soon(hook: Hook, loop: Any, unwrapped: Any, wrapped: Any) -> Any:
     """A task schedules each of its steps through this, so it makes no object for the callback."""
     in_debug_mode = loop.get_debug
 
@@ -252,8 +252,8 @@ def wrap_call_soon(hook: Hook, loop: Any, bare: Any, wrapped: Any) -> Any:
         if in_debug_mode():
             return wrapped(callback, *args, context=context)
         if args:
-            return bare(run, callback, *args, context=context)
-        return bare(run, callback, context=context)
+            return unwrapped(run, callback, *args, context=context)
+        return unwrapped(run, callback, context=context)
 
     return call_soon
 

@@ -16,11 +16,11 @@ from .._backends.thread_local import ThreadLocal
 from .._errors import DeviceUnavailableError
 from .stack import (
     EMPTY,
-    Frame,
+    ScopeEntry,
     chosen_in,
     detached,
-    frames,
-    new_frame,
+    entries,
+    new_entry,
     process,
     variable,
     wanted,
@@ -84,7 +84,7 @@ class Handoff:
         for gpu, stream in owner.in_use(scoped).items():
             if beside or owner.is_per_thread(stream):
                 with on_gpu(gpu) as memory:
-                    self._events[gpu] = memory.mark()
+                    self._events[gpu] = memory.record_event()
             elif stream is not scoped.get(gpu, owner.shared_default):
                 self._streams += (_stream_for_job(owner, gpu, stream),)
 
@@ -94,7 +94,7 @@ class Handoff:
         return self
 
     def _new_shares(self) -> list[Share]:
-        scopes = [frame.scope for frame in frames(self.top) if frame.scope is not None]
+        scopes = [entry.scope for entry in entries(self.top) if entry.scope is not None]
         return [share for scope in scopes if (share := scope._share_with_job()) is not None]
 
     def call_holding(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +115,7 @@ class Handoff:
 
     def _run_and_stay(self, work: Callable[[], Any], device: Device | None) -> Any:
         thread = local.thread
-        top = self.top if device is None else new_frame(self.top, device, device)
+        top = self.top if device is None else new_entry(self.top, device, device)
         variable.set(top)
         # With no GPU to follow, go where a new thread would be, not where an earlier job left it.
         undo = self.begin(top, 0 if self.gpu is None and _backends.active.peek() else self.gpu)
@@ -125,7 +125,7 @@ class Handoff:
             self.end(() if device is None else {device.id, *self._events} - {-1})
             thread.restore_but_stay(undo)
 
-    def begin(self, top: Frame, gpu: int | None = None, anyway: bool = False) -> Undo:
+    def begin(self, top: ScopeEntry, gpu: int | None = None, anyway: bool = False) -> Undo:
         """Put the calling thread on the GPU of `top`, else `gpu`, after the submitter's work."""
         if wanted(top) is not None:
             gpu = wanted(top)
@@ -222,10 +222,10 @@ def initializers_default() -> Iterator[None]:
 def finish(gpu: int) -> None:
     """Wait for the work that this thread has queued on `gpu`, so that any stream may read it."""
     with on_gpu(gpu) as memory:
-        memory.finish(memory.mark())
+        memory.finish(memory.record_event())
 
 
-def stack_in(context: contextvars.Context | None) -> Frame:
+def stack_in(context: contextvars.Context | None) -> ScopeEntry:
     """The top of that context's stack, or with None of the running one's."""
     return variable.get() if context is None else context.get(variable, EMPTY)
 

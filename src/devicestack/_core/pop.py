@@ -1,11 +1,11 @@
-"""Take the top frame off the stack, and give back what its entry took.
+"""Take the top entry off the stack, and give back what entering took.
 
 Every exit ends here. The calls go `pop`, `release`, `go_back`, and last the thread's `restore`.
 """
 
 from __future__ import annotations
 
-from .stack import CLOSED, Frame, process, variable
+from .stack import CLOSED, ScopeEntry, process, variable
 from .thread import followers, local
 
 TYPE_CHECKING = False
@@ -13,35 +13,35 @@ if TYPE_CHECKING:
     from .thread import Undo
 
 
-def pop(frame: Frame) -> bool:
-    """Return False, with nothing changed, if this context only inherited `frame`."""
-    if not _reset(frame):
+def pop(entry: ScopeEntry) -> bool:
+    """Return False, with nothing changed, if this context only inherited `entry`."""
+    if not _reset(entry):
         return False
-    frame.state = CLOSED
-    frame.owner = None  # a child task may keep the frame, and must not keep the caller's locals
-    frame.token = None
-    release(frame)
+    entry.state = CLOSED
+    entry.owner = None  # a child task may keep the entry, and must not keep the caller's locals
+    entry.token = None
+    release(entry)
     return True
 
 
-def _reset(frame: Frame) -> bool:
-    """Make the frame's parent the top. Python allows that only in the context that entered it."""
+def _reset(entry: ScopeEntry) -> bool:
+    """Make the entry's parent the top. Python allows that only in the context that entered it."""
     try:
-        variable.reset(frame.token)
+        variable.reset(entry.token)
     except (TypeError, ValueError, RuntimeError):  # no token, another context's, or a used one
         return False
     return True
 
 
-def release(frame: Frame) -> None:
-    """Give back what an entry took: its place in its scope's table, the thread, and its stream."""
-    if frame.scope is not None:
-        frame.scope._entries.pop(frame, None)
-    if frame.undo is not None:
-        go_back(frame.undo)
+def release(entry: ScopeEntry) -> None:
+    """Give back what an entry took: its row in its scope's table, the thread, and its stream."""
+    if entry.scope is not None:
+        entry.scope._entries.pop(entry, None)
+    if entry.undo is not None:
+        go_back(entry.undo)
     elif followers:  # `steer` was called inside this CPU scope
         local.thread.announce(variable.get())
-    stream, frame.own_stream = frame.own_stream, None
+    stream, entry.own_stream = entry.own_stream, None
     if stream is not None:
         stream.close()
 
@@ -53,10 +53,10 @@ def go_back(undo: Undo) -> None:
         local.thread.match_anyway(variable.get())
 
 
-def owns(frame: Frame) -> bool:
-    """Whether this context entered `frame`, and did not just inherit it."""
+def owns(entry: ScopeEntry) -> bool:
+    """Whether this context entered `entry`, and did not just inherit it."""
     top = variable.get()
-    if not _reset(frame):  # trying the token is the only way to find out
+    if not _reset(entry):  # trying the token is the only way to find out
         return False
-    frame.token = variable.set(top)  # the stack is as it was, and the new token pops as the old did
+    entry.token = variable.set(top)  # the stack is as it was, and the new token pops as the old did
     return True

@@ -6,7 +6,7 @@ import gc
 import sys
 from contextvars import Context, copy_context
 
-from .stack import PENDING, Frame, variable
+from .stack import PENDING, ScopeEntry, variable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,14 +39,14 @@ class _Keeper:
             type(self)(self.kept, self.collections - 1)
 
 
-def keep_closed(frame: Frame) -> None:
-    """The collector has popped `frame`, perhaps in the middle of a `set` for some newer entry.
+def keep_closed(entry: ScopeEntry) -> None:
+    """The collector has popped `entry`, perhaps in the middle of a `set` for some newer entry.
 
-    That entry's token would bring the frame back, so it is left PENDING, to be popped once more.
+    That entry's token would bring the entry back, so it is left PENDING, to be popped once more.
     """
-    if _NEEDED and frame.state is not PENDING:
-        frame.state = PENDING
-        frame.token = variable.set(variable.get())
+    if _NEEDED and entry.state is not PENDING:
+        entry.state = PENDING
+        entry.token = variable.set(variable.get())
 
 
 def contexts_held_by(task: object) -> list[Context]:

@@ -7,7 +7,7 @@ from sys import _getframe
 from . import loops
 from .choice import current
 from .owner import by_hand, owner_of
-from .stack import Frame, variable, wanted
+from .stack import ScopeEntry, variable, wanted
 from .thread import followers, local
 
 TYPE_CHECKING = False
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from .thread import Undo
 
 
-class _Entry:
-    def __init__(self, top: Frame) -> None:
+class _Binding:
+    def __init__(self, top: ScopeEntry) -> None:
         self.top = top
         self.gpu = wanted(top)
         self.undo: Undo = local.thread.match(top)
@@ -36,33 +36,33 @@ class _Entry:
 
 
 class Rebind:
-    """`device(None)` has no frame to hold its undos, so this class files them by their caller."""
+    """`device(None)` has no entry to hold its undos, so this class files them by their caller."""
 
     def __init__(self) -> None:
-        self._open: dict[Any, list[_Entry]] = {}
+        self._open: dict[Any, list[_Binding]] = {}
 
     def __enter__(self) -> Device:
         device, top = current(), variable.get()
         if wanted(top) is not None or followers:
-            entry = _Entry(top)
-            self._open.setdefault(owner_of(_getframe(1)), []).append(entry)
-            loops.restore_at_step_end(entry.undo)
+            binding = _Binding(top)
+            self._open.setdefault(owner_of(_getframe(1)), []).append(binding)
+            loops.restore_at_step_end(binding.undo)
         return device
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         owner = self._owner(owner_of(_getframe(1)))
         if owner is not None:
-            entry = self._open[owner].pop()
+            binding = self._open[owner].pop()
             if not self._open[owner]:
                 del self._open[owner]
-            entry.leave()
+            binding.leave()
 
     def _owner(self, caller: Any) -> Any:
         """The caller whose entry this exit closes, or None if the entry had nothing to do."""
         if caller in self._open:
             return caller
         if by_hand(caller):  # an `ExitStack` takes this thread's newest that is no `with`
-            for owner, entries in reversed(self._open.copy().items()):
-                if entries and entries[-1].undo.thread is local.thread and by_hand(owner):
+            for owner, bindings in reversed(self._open.copy().items()):
+                if bindings and bindings[-1].undo.thread is local.thread and by_hand(owner):
                     return owner
         return None

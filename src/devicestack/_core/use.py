@@ -1,6 +1,6 @@
 """`dev.use()`: replace the innermost scope's device, or set the context's default.
 
-Other contexts may share a frame, so it is never changed in place. A new frame takes its place in
+Other contexts may share an entry, so it is never changed in place. A new entry takes its place in
 this context's stack, and takes over its exit.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 from . import loops
 from .entry import enter
 from .pop import go_back, owns, release
-from .stack import CLOSED, OPEN, PAUSED, Frame, new_frame, new_root, variable, wanted
+from .stack import CLOSED, OPEN, PAUSED, ScopeEntry, new_entry, new_root, variable, wanted
 from .thread import followers, local
 
 TYPE_CHECKING = False
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def use(device: Device) -> None:
     top = old = variable.get()
-    above = []  # the frames of `@device(None)` generators, which have no device to replace
+    above = []  # the entries of `@device(None)` generators, which have no device to replace
     while old.scope is None and old.parent is not None:
         if owns(old):
             above.append(old)
@@ -29,7 +29,7 @@ def use(device: Device) -> None:
         new = new_root(device)
         new.owner = local.thread  # `handoff.Job` knows a pool's initializer by this
     else:
-        new = new_frame(old.parent, old.scope, device)
+        new = new_entry(old.parent, old.scope, device)
     if new.binds_gpu:
         new.streams = old.streams
 
@@ -45,44 +45,44 @@ def use(device: Device) -> None:
         new.has_pending_below = old.has_pending_below
         _retire(old, new)
     variable.set(new)
-    for frame in reversed(above):
-        reopen(frame)
+    for entry in reversed(above):
+        reopen(entry)
 
 
-def lift(frame: Frame) -> bool:
-    """Take the top frame off the stack and the thread. Return whether `reopen` is due for it."""
-    variable.set(frame.parent)
-    frame.token = None
-    if frame.state is not OPEN:
-        frame.state = CLOSED
-        release(frame)
+def lift(entry: ScopeEntry) -> bool:
+    """Take the top entry off the stack and the thread. Return whether `reopen` is due for it."""
+    variable.set(entry.parent)
+    entry.token = None
+    if entry.state is not OPEN:
+        entry.state = CLOSED
+        release(entry)
         return False
-    frame.state = PAUSED
-    if frame.undo is not None:
-        go_back(frame.undo)
+    entry.state = PAUSED
+    if entry.undo is not None:
+        go_back(entry.undo)
     return True
 
 
-def reopen(old: Frame) -> None:
-    """Open a copy of a frame on the present top, as this context's and this thread's own."""
+def reopen(old: ScopeEntry) -> None:
+    """Open a copy of an entry on the present top, as this context's and this thread's own."""
     if old.scope is None:
         new = pass_through(variable.get())
     else:
-        new = new_frame(variable.get(), old.scope, old.device, old.own_stream)
+        new = new_entry(variable.get(), old.scope, old.device, old.own_stream)
     if followers:
         new._notes = old.notes
     enter(new, old.owner)
     _retire(old, new)
 
 
-def pass_through(parent: Frame) -> Frame:
-    """The frame of a `@device(None)` generator: it chooses nothing, and binds what is in force."""
-    frame = new_frame(parent, None, None)
-    frame.binds_gpu = wanted(frame) is not None
-    return frame
+def pass_through(parent: ScopeEntry) -> ScopeEntry:
+    """The entry of a `@device(None)` generator: it chooses nothing, and binds what is in force."""
+    entry = new_entry(parent, None, None)
+    entry.binds_gpu = wanted(entry) is not None
+    return entry
 
 
-def _retire(old: Frame, new: Frame) -> None:
+def _retire(old: ScopeEntry, new: ScopeEntry) -> None:
     old.state = CLOSED
     old.owner = old.token = None
     if old.scope is not None and old in old.scope._entries:

@@ -12,7 +12,7 @@ from .._checks import as_integer, check_integer
 from .._core.choice import as_device, existing
 from .._core.device import Device, DummyDevice, from_id
 from .._errors import InvalidDeviceError, quote, type_name
-from .._names.spelling import MAX_LENGTH
+from .._names.specifiers import MAX_LENGTH
 from .gpus import try_all_gpus
 
 _VALID_FORMS = "'0,1', '0-3', 'cuda:0 cuda:1', '[0, 1]', 'all' and 'cpu'"
@@ -41,7 +41,7 @@ def resolve_devices(
     Raises
     ------
     ValueError
-        For both arguments at once, an empty list, a duplicate or a bad spelling.
+        For both arguments at once, an empty list, a duplicate or a bad device specifier.
     DeviceUnavailableError
         At the first GPU that is missing.
 
@@ -105,7 +105,7 @@ def _named_by(spec: Any, item: object) -> list[Device]:
 
 
 def _split(text: str) -> list[str]:
-    """The spellings in a list as people type it, in a flag or a configuration file."""
+    """The device specifiers in a list as people type it, in a flag or a configuration file."""
     if len(text) > MAX_LENGTH:
         raise _refusal(text, f"It is over {MAX_LENGTH:,} characters long.")
     body = text.strip().strip("'\"")

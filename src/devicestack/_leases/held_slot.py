@@ -17,7 +17,7 @@ from .._core.handoff import running
 from .._core.loops.hook import NO_HOOK, Hook
 from .._core.queued_work import QueuedWork, queued_work
 from .._core.scope import Scope
-from .._core.stack import frames, variable
+from .._core.stack import entries, variable
 from .slots import Slots, Ticket
 
 
@@ -76,7 +76,7 @@ class LeaseScope(Scope):
 
 def is_inside_a_block(slots: Slots) -> bool:
     """Whether the running code is in an open lease of this pool, or was started in one."""
-    scopes = [frame.scope for frame in frames(variable.get())]
+    scopes = [entry.scope for entry in entries(variable.get())]
     leases = [each for each in scopes if isinstance(each, LeaseScope) and each.slots is slots]
     return any(each.block in each.ticket.holders for each in leases)
 

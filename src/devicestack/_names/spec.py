@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._checks import as_integer
 from .._errors import InvalidDeviceError, quote, type_name
-from . import spelling
+from . import specifiers
 
 
 class Immutable:
@@ -44,11 +44,11 @@ class DeviceSpec(Immutable):
         type: str | None = None,
         index: int | None = None,
     ) -> None:
-        if _text("job", job) is not None and not spelling.is_job_name(str(job)):
+        if _text("job", job) is not None and not specifiers.is_job_name(str(job)):
             raise InvalidDeviceError(
                 f"job must be a name of letters, digits, '_' and '-', not {quote(job)}"
             )
-        kind = None if _text("type", type) is None else spelling.device_type(str(type))
+        kind = None if _text("type", type) is None else specifiers.device_type(str(type))
         if type is not None and kind is None:
             raise InvalidDeviceError(f"type must be 'CPU', 'GPU' or None, not {quote(type)}")
         object.__setattr__(self, "job", job)
@@ -58,12 +58,12 @@ class DeviceSpec(Immutable):
 
     @classmethod
     def parse(cls, text: object) -> DeviceSpec:
-        """Read any spelling. `""`, `None` and `"auto"` leave every field unset."""
+        """Read any device specifier. `""`, `None` and `"auto"` leave every field unset."""
         if isinstance(text, DeviceSpec):
             return text
         if text is None or (isinstance(text, str) and not text):
             return cls()
-        return cls(*spelling.read(text))
+        return cls(*specifiers.read(text))
 
     def merge(self, inner: object) -> DeviceSpec:
         """Take each field from `inner` where it is set. An index never crosses device types."""
@@ -82,7 +82,7 @@ class DeviceSpec(Immutable):
         full = DeviceSpec("localhost", 0, 0, "CPU").merge(DeviceSpec.parse(default).merge(self))
         return DeviceSpec(full.job, full.replica, full.task, full.type, full.index or 0)
 
-    def _fields(self) -> spelling.Fields:
+    def _fields(self) -> specifiers.Fields:
         return self.job, self.replica, self.task, self.type, self.index
 
     def __str__(self) -> str:
@@ -103,7 +103,7 @@ class DeviceSpec(Immutable):
     def __hash__(self) -> int:
         return hash(self._fields())
 
-    def __reduce__(self) -> tuple[object, spelling.Fields]:
+    def __reduce__(self) -> tuple[object, specifiers.Fields]:
         return DeviceSpec, self._fields()
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from .._core.background import without_scopes
 from .._core.handoff import Handoff, context_of, stack_in
-from .._core.stack import Frame, variable, wanted
+from .._core.stack import ScopeEntry, variable, wanted
 from .._core.thread import followers, local
 
 Run = Callable[[], None]
@@ -83,7 +83,7 @@ def _run_in_scopes(handoff: Handoff, run: Run) -> None:
         local.thread.restore_but_stay(undo)
 
 
-def _run_matched(top: Frame, run: Run) -> None:
+def _run_matched(top: ScopeEntry, run: Run) -> None:
     if wanted(top) is None and not followers:
         return run()
     undo = local.thread.match_anyway(top)

@@ -16,7 +16,7 @@ from .._argument_types import DevicesLike
 from .._core.background import without_scopes
 from .._core.device import from_id
 from .._core.handoff import Job, context_of
-from .._core.stack import Frame, chosen_in, detached, new_root, process, variable, worker
+from .._core.stack import ScopeEntry, chosen_in, detached, new_root, process, variable, worker
 from .._core.thread import local
 from .._hardware.device_lists import device_list
 from .starting import start_carrying
@@ -55,7 +55,7 @@ class Thread(threading.Thread):
 
 
 class _Initialized(threading.local):
-    top: Frame | None = None  # what this worker's initializer chose, through this library
+    top: ScopeEntry | None = None  # what this worker's initializer chose, through this library
     gpu: int | None = None  # or through raw CuPy
 
 

@@ -29,7 +29,7 @@ from .._core.handoff import (
     runs_in_other_interpreters,
     stack_in,
 )
-from .._core.stack import Frame, chosen_in, process, variable, wanted
+from .._core.stack import ScopeEntry, chosen_in, process, variable, wanted
 from .._core.thread import followers, local
 from .starting import start_carrying, start_matched
 
@@ -125,7 +125,7 @@ def _map(map: Method, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
     return map(pool, *args, **kwargs)
 
 
-def _needs_a_hook(top: Frame) -> bool:
+def _needs_a_hook(top: ScopeEntry) -> bool:
     return wanted(top) is not None or bool(followers and chosen_in(top) is not None)
 
 

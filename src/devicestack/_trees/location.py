@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from .._errors import DeviceError, DeviceUnavailableError, type_name
-from .._names import spelling
+from .._names import specifiers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -90,28 +90,28 @@ def _by_attribute(value: Any) -> int | None:
     if not shaped and type(device).__module__ == "devicestack":
         return None  # a model or a loader that remembers its device
     if hasattr(device, "device_set"):  # a JAX array spread over several devices
-        locations = {_location(value, spelling.read_object(each)) for each in device.device_set}
+        locations = {_location(value, specifiers.read_object(each)) for each in device.device_set}
         if len(locations) != 1:
             raise _unknown(value)
         return locations.pop()
-    return _location(value, spelling.read_object(device))
+    return _location(value, specifiers.read_object(device))
 
 
-def _read_name(name: str) -> spelling.Fields | None:
+def _read_name(name: str) -> specifiers.Fields | None:
     try:
-        return spelling.read(name)
+        return specifiers.read(name)
     except DeviceError:
-        raise spelling.no_backend(f"arrays on {name!r}") from None
+        raise specifiers.no_backend(f"arrays on {name!r}") from None
 
 
-def _location(value: object, fields: spelling.Fields | None) -> int | None:
+def _location(value: object, fields: specifiers.Fields | None) -> int | None:
     if fields is None:
         return None
     kind, index = fields[3:]
     if kind == "CPU":
         return HOST
     if kind != "GPU":
-        raise spelling.no_backend(f"this {type_name(value)}, which is on a {kind} device")
+        raise specifiers.no_backend(f"this {type_name(value)}, which is on a {kind} device")
     if index is None and not hasattr(value, "__dlpack_device__"):
         raise _unknown(value)
     return index
@@ -125,7 +125,9 @@ def _by_dlpack(value: Any) -> int:
     if code in _DLPACK_HOST:
         return HOST
     if code not in _DLPACK_CUDA:
-        raise spelling.no_backend(f"this {type_name(value)}, which is on DLPack device type {code}")
+        raise specifiers.no_backend(
+            f"this {type_name(value)}, which is on DLPack device type {code}"
+        )
     return int(index)
 
 

@@ -13,7 +13,7 @@ import numpy
 from .._array_libraries.jax import jax
 from .._backends.virtual import array as virtual
 from .._errors import DeviceUnavailableError
-from .._names.spelling import stand_ins
+from .._names.specifiers import virtual_devices
 from .._trees.location import HOST, locate
 
 # JAX fixes its devices when it starts, so there are enough for a later block that has more GPUs.
@@ -37,33 +37,39 @@ def _host_devices(count: int) -> list[Any]:
 
 def _devices(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     wants_gpus = {"gpu", "cuda"} & {*args, *kwargs.values()}
-    return list(stand_ins) if wants_gpus else real(*args, **kwargs)
+    return list(virtual_devices) if wants_gpus else real(*args, **kwargs)
 
 
 def _from_dlpack(real: Any, /, array: Any, device: Any = None, copy: Any = None) -> Any:
     gpu = locate(array)
     if gpu is None or gpu == HOST:
         return real(array, device=device, copy=copy)
-    return jax.device_put(numpy.array(virtual.contents(array)), device or list(stand_ins)[gpu])
+    return jax.device_put(
+        numpy.array(virtual.contents(array)), device or list(virtual_devices)[gpu]
+    )
 
 
 @contextlib.contextmanager
-def stand_in(count: int) -> Iterator[None]:
+def on_virtual_gpus(count: int) -> Iterator[None]:
     """Put JAX on the virtual GPUs for the block."""
     gpus = {device: gpu for gpu, device in enumerate(_host_devices(count))}
     array_class = type(jax.device_put(0))
-    export, place = array_class.__dlpack__, array_class.__dlpack_device__
+    export, location = array_class.__dlpack__, array_class.__dlpack_device__
 
     def dlpack(array: Any, **options: Any) -> Any:
-        if array.device not in stand_ins:
+        if array.device not in virtual_devices:
             return export(array, **options)
-        return virtual.on(stand_ins[array.device], numpy.array(array))
+        return virtual.on(virtual_devices[array.device], numpy.array(array))
 
     def dlpack_device(array: Any) -> Any:
-        return (2, stand_ins[array.device]) if array.device in stand_ins else place(array)
+        return (
+            (2, virtual_devices[array.device])
+            if array.device in virtual_devices
+            else location(array)
+        )
 
     with (
-        mock.patch.dict(stand_ins, gpus, clear=True),
+        mock.patch.dict(virtual_devices, gpus, clear=True),
         mock.patch.object(jax, "devices", functools.partial(_devices, jax.devices)),
         mock.patch.object(jax, "local_devices", functools.partial(_devices, jax.local_devices)),
         mock.patch.multiple(array_class, __dlpack__=dlpack, __dlpack_device__=dlpack_device),

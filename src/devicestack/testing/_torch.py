@@ -173,13 +173,13 @@ def _shared_gpu(name: str, inputs: list[Any]) -> int:
         others = [each for each in inputs[1:] if each.is_floating_point() or _gpu_of(each) >= 0]
         inputs = [inputs[0], *others]
     with torch._C.DisableTorchFunction():  # a lazy module's parameter would refuse `dim`
-        places = dict.fromkeys(_gpu_of(t) for t in inputs if _gpu_of(t) != _CPU or t.dim())
-    if len(places) > 1:
+        devices = dict.fromkeys(_gpu_of(t) for t in inputs if _gpu_of(t) != _CPU or t.dim())
+    if len(devices) > 1:
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {name} found"
-            f" {' and '.join(map(_backends.label, places))}. Move them with to_device()."
+            f" {' and '.join(map(_backends.label, devices))}. Move them with to_device()."
         )
-    return next(iter(places), _CPU)
+    return next(iter(devices), _CPU)
 
 
 def _run(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -348,10 +348,10 @@ def _saved_place(storage: Any) -> str | None:
     return f"cuda:{getattr(storage, _TAG)}" if on_gpu else None
 
 
-def _load_to(storage: Any, place: str) -> Any:
-    if "torch" not in virtual_libraries() or not place.startswith("cuda"):
+def _load_to(storage: Any, location: str) -> Any:
+    if "torch" not in virtual_libraries() or not location.startswith("cuda"):
         return None
-    _tag(storage, _read(place) or 0)
+    _tag(storage, _read(location) or 0)
     return storage
 
 
@@ -359,7 +359,7 @@ torch.serialization.register_package(1, _saved_place, _load_to)  # ahead of the 
 
 
 @contextlib.contextmanager
-def stand_in(count: int) -> Iterator[None]:
+def on_virtual_gpus(count: int) -> Iterator[None]:
     """Put PyTorch on the virtual GPUs for the block."""
     from_capsule = torch._C._from_dlpack
 

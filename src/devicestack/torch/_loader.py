@@ -17,7 +17,7 @@ from .._core import choice
 from .._core.device import Device, DummyDevice, from_id
 from .._loader.other_arguments import FOR_DATALOADER, explaining
 from .._loader.workers import forks
-from .._names.spelling import is_auto
+from .._names.specifiers import is_auto
 from . import _private_api
 from ._delivery import GpuIterator
 from ._workers import Arguments, WorkersIterator

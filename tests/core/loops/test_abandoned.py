@@ -122,7 +122,7 @@ def test_reader_that_always_has_a_newer_one_open_keeps_few_frames_and_streams(si
         for _ in range(200):
             async for _ in tokens():
                 break
-        frames = len(list(stack.frames(stack.variable.get())))
+        frames = len(list(stack.entries(stack.variable.get())))
         return frames, simulated.machine.calls["streamCreate"] - before
 
     assert max(run(main())) < 10

@@ -276,9 +276,9 @@ def test_eager_task_with_a_context_of_its_own(gpus, run):
     assert run(main()) == {(gpus[1], gpus[1])}
 
 
-@pytest.mark.parametrize("spelling", ["cpu", 0])
-def test_async_generator_closed_from_another_task(gpus, run, spelling):
-    scope = ds.as_device(spelling)
+@pytest.mark.parametrize("specifier", ["cpu", 0])
+def test_async_generator_closed_from_another_task(gpus, run, specifier):
+    scope = ds.as_device(specifier)
 
     async def leaky():
         with scope:

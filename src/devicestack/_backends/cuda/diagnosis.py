@@ -104,19 +104,19 @@ def _why_none(backend: CudaBackend) -> str:
 
 
 def _too_late(backend: CudaBackend) -> str:
-    cure = "Set it before the first use of a GPU, or in the shell."
+    fix = "Set it before the first use of a GPU, or in the shell."
     if late := backend.late_visibility():
         old, new = ("unset" if value is None else repr(value) for value in late)
         return (
             f" {visibility.VARIABLE} changed from {old} to {new} after CUDA had started,"
-            f" which is too late to have any effect. {cure}"
+            f" which is too late to have any effect. {fix}"
         )
     if backend.started and not backend.forked:
         expected = visibility.count_without_cuda()
         if expected is not None and expected != backend.count():
             return (
                 f" {visibility.VARIABLE} now selects {expected}, so it probably changed after"
-                f" CUDA had started, which is too late to have any effect. {cure}"
+                f" CUDA had started, which is too late to have any effect. {fix}"
             )
     return ""
 

@@ -85,7 +85,7 @@ class CudaMemory:
         if out is not None:
             _copy(out, array, _current())
             if pinned:
-                self.finish(self.mark())
+                self.finish(self.record_event())
             return out
         # With CUPY_ENABLE_UMP, `asarray` and a `get` without `out` would alias their source.
         if array.ndim and array.dtype.kind != "V":
@@ -110,7 +110,7 @@ class CudaMemory:
         stream = _current()
         stream.wait_event(ready)
         _copy(copy, array, stream)
-        done = self.mark()
+        done = self.record_event()
         if copy.device.id != array.device.id:
             reads = self._fetches.setdefault(copy.device.id, _Reads())
             reads.hold(done, array)
@@ -173,7 +173,7 @@ class CudaMemory:
 
     def _copy_aside(self, copies: Sequence[Any], arrays: Sequence[Any], ready: Any) -> Any:
         side, reads = self._staging()
-        _follow_allocation(side, self.mark())
+        _follow_allocation(side, self.record_event())
         if ready is not None:
             side.wait_event(ready)
         done = cupy.cuda.Event(disable_timing=True)
@@ -191,21 +191,21 @@ class CudaMemory:
         stream = _current()
         return stream, threading.current_thread() if stream.ptr == PER_THREAD else None
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         event = cupy.cuda.Event(disable_timing=True)
         event.record(_current())
         return event
 
-    def wait(self, mark: Any, stream: Any = None) -> None:
+    def wait(self, event: Any, stream: Any = None) -> None:
         waiter, thread = stream or (_current(), None)
         if thread in (None, threading.current_thread()):
-            waiter.wait_event(mark)
+            waiter.wait_event(event)
         else:
-            self.finish(mark)
+            self.finish(event)
 
-    def finish(self, mark: Any) -> None:
+    def finish(self, event: Any) -> None:
         with relaxed():
-            mark.synchronize()
+            event.synchronize()
 
     def release(self, wait: bool = False) -> None:
         if not self._fetches and not self._stagings:

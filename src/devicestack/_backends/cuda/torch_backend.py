@@ -135,7 +135,7 @@ class TorchMemory:
         stream = stream or self._torch.cuda.current_stream()
         return stream.cuda_stream, TorchEvent(self._torch, stream)
 
-    def mark(self) -> TorchEvent:
+    def record_event(self) -> TorchEvent:
         return self.record()[1]
 
     def finish(self, event: TorchEvent) -> None:

@@ -51,7 +51,7 @@ class VirtualMemory:
     def _nothing(self, *args: Any, **kwargs: Any) -> None:
         """There are no streams, no unfinished work and no free blocks."""
 
-    stream = mark = wait = finish = release = empty_cache = unregister = _nothing
+    stream = record_event = wait = finish = release = empty_cache = unregister = _nothing
 
 
 shared = VirtualMemory()

@@ -1,4 +1,4 @@
-"""What stands in for the `cupy` module: NumPy's names, under the rules of virtual GPUs."""
+"""What replaces the `cupy` module: NumPy's names, under the rules of virtual GPUs."""
 
 from __future__ import annotations
 

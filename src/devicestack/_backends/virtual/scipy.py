@@ -1,4 +1,4 @@
-"""What stands in for `cupyx.scipy`: the names that it shares with SciPy, computed by SciPy."""
+"""What replaces `cupyx.scipy`: the names that it shares with SciPy, computed by SciPy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy
 
 from .namespace import refuse_plain_values
 from .scipy_names import HAS, TAKE_ARRAYS
-from .scipy_objects import call, stand_in
+from .scipy_objects import call, proxy_class
 
 
 class Namespace(ModuleType):
@@ -36,7 +36,7 @@ class Namespace(ModuleType):
 
     def _translate(self, value: Any) -> Any:
         if inspect.isclass(value):
-            return value if issubclass(value, BaseException) else stand_in(cast(Any, value))
+            return value if issubclass(value, BaseException) else proxy_class(cast(Any, value))
         wants_arrays = isinstance(value, numpy.ufunc) or self._path in TAKE_ARRAYS
 
         @functools.wraps(value, updated=())

@@ -21,7 +21,7 @@ _DLPACK_CUDA = 2
 
 
 class _Class(type):
-    """The class of each stand-in, which has the instances and class methods of SciPy's class."""
+    """The class of each proxy, which has the instances and class methods of SciPy's class."""
 
     _source: Any = ()
 
@@ -150,8 +150,8 @@ for _name in _COMPARISONS:
 _classes: dict[Any, Any] = {}
 
 
-def stand_in(source: Any) -> Any:
-    """The class that stands for one of SciPy's."""
+def proxy_class(source: Any) -> Any:
+    """The proxy for one class of SciPy's."""
     if source not in _classes:  # `functools.cache` could give racing threads a class each
         base = _Sparse if hasattr(source, "tocsr") else _Object
         attributes = {"_source": source, "__module__": __name__}
@@ -200,5 +200,5 @@ def _adopted(value: Any, gpu: int | None) -> Any:
     cls: Any = type(value)
     is_scipys = cls.__module__.startswith("scipy.") or cls.__name__ == "SuperLU"  # it names none
     if is_scipys and not isinstance(value, tuple):
-        return object.__new__(stand_in(cls))._hold(value, place)
+        return object.__new__(proxy_class(cls))._hold(value, place)
     return functools.partial(call, value) if callable(value) else value

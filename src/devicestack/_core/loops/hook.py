@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from ..stack import Frame, process, variable
+from ..stack import ScopeEntry, process, variable
 from ..thread import followers, local
 
 TYPE_CHECKING = False
@@ -39,11 +39,11 @@ class Hook:
         elif self.running is not UNHOOKED:
             thread.hook = self
 
-    def begin(self, top: Frame) -> None:
+    def begin(self, top: ScopeEntry) -> None:
         if top.gpu is not None or top.streams or process.gpu is not None or followers:
             self.undo = local.thread.match_anyway(top)
 
-    def step(self, top: Frame, callback: Any, args: tuple[Any, ...]) -> Any:
+    def step(self, top: ScopeEntry, callback: Any, args: tuple[Any, ...]) -> Any:
         """Call `callback` with the thread matched to `top`."""
         if self.running is UNHOOKED:
             self.end()
@@ -62,7 +62,7 @@ class Hook:
         """The `call_soon` for a loop like uvloop. This is only here for `fast` to replace."""
         return wrapped
 
-    def inner_step(self, top: Frame, callback: Any, *args: Any) -> Any:
+    def inner_step(self, top: ScopeEntry, callback: Any, *args: Any) -> Any:
         """A step inside another: an eager task's first, or one of a re-entered loop."""
         thread, default, outer = local.thread, process.gpu, (self.running, self.undo)
         self.running, self.undo, thread.hook = callback, None, None

@@ -134,7 +134,7 @@ def _packed(plan: Plan, share: DeviceShare, at: int) -> Any:
     if GPU.locate(leaf) != device:
         leaf = move(leaf, device)
     with on_gpu(device.id) as memory:
-        leaf, share.ready = memory.pack(leaf, plan.library is not None), memory.mark()
+        leaf, share.ready = memory.pack(leaf, plan.library is not None), memory.record_event()
         if plan.library is not None and _is_pytorch(plan.library):
             # On a real GPU `adopt` makes a finished copy, in PyTorch's own memory.
             leaf = plan.library.adopt(leaf.copy() if _backends.active.virtual else leaf)

@@ -32,11 +32,11 @@ class Threads:
     def __init__(self, pipeline: Pipeline, consumer: Consumer) -> None:
         self.ahead = pipeline.plan.workers * pipeline.plan.prefetch
         self._pipeline, self._consumer = pipeline, consumer
-        self._crew = Crew(pipeline, consumer)
+        self._pool = WorkerPool(pipeline, consumer)
         self._submitted: JobQueue = SimpleQueue()
 
     def start(self) -> None:
-        pipeline, crew, clock = self._pipeline, self._crew, CpuClock()
+        pipeline, pool, clock = self._pipeline, self._pool, CpuClock()
         running.add(self)
 
         def finishing(step: JobStep) -> JobStep:
@@ -55,23 +55,23 @@ class Threads:
         if pipeline.plan.where is Where.THREADS:
             loading = self._submitted if pipeline.reader is None else SimpleQueue()
             for number in range(pipeline.plan.workers):
-                crew.add(f"loader-{number}", loading, finishing(pipeline.load))
+                pool.add(f"loader-{number}", loading, finishing(pipeline.load))
             if pipeline.reader is not None:
-                crew.add("reader-0", self._submitted, read, pipeline.close_reader)
+                pool.add("reader-0", self._submitted, read, pipeline.close_reader)
         elif pipeline.reader is None:
-            crew.add("loader-0", self._submitted, finishing(pipeline.load))
+            pool.add("loader-0", self._submitted, finishing(pipeline.load))
         else:
             both = Inline(pipeline, self._consumer)
-            crew.add("reader-0", self._submitted, finishing(both.do), both.stop)
+            pool.add("reader-0", self._submitted, finishing(both.do), both.stop)
 
     def submit(self, job: BatchJob) -> None:
         self._submitted.put(job)
 
     def stop(self) -> None:
-        self._crew.stop()
+        self._pool.stop()
 
 
-class Crew:
+class WorkerPool:
     """Daemon threads that each take jobs from a queue, as the consumer would, until they stop."""
 
     def __init__(self, pipeline: Pipeline, consumer: Consumer) -> None:

@@ -37,7 +37,7 @@ from ...sources.source import library_of
 from .. import forks
 from ..inline import Inline
 from ..pipeline import Consumer, Pipeline
-from ..threads import Crew, JobQueue, running, wait_for_threads
+from ..threads import JobQueue, WorkerPool, running, wait_for_threads
 from . import child, messages
 from .pickling import CodeMessage
 
@@ -69,7 +69,7 @@ class Processes:
         self._process = os.getpid()
         self._children: list[_Child] = []
         self._submitted: JobQueue = SimpleQueue()
-        self._sender = Crew(pipeline, consumer)
+        self._sender = WorkerPool(pipeline, consumer)
         self._receiver: threading.Thread | None = None
         self._sending = threading.Lock()  # held while the sender uses a socket
         pin = functools.partial(_pin, plan.gpus[0].id) if plan.only_gpus else None

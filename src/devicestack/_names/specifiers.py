@@ -1,4 +1,4 @@
-"""Read every spelling of a device, text or object, into the five fields of a name."""
+"""Read a device specifier, text or object, into the five fields of a name."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _WITHOUT_BACKEND = frozenset(
 ) | frozenset(("sycl", "tpu", "vulkan", "xla", "xla_cpu", "xla_gpu", "xpu"))
 
 
-def is_auto(spelling: object) -> bool:
-    return isinstance(spelling, str) and spelling.strip().lower() == "auto"
+def is_auto(specifier: object) -> bool:
+    return isinstance(specifier, str) and specifier.strip().lower() == "auto"
 
 
 def device_type(word: str) -> str | None:
@@ -54,21 +54,21 @@ def check_local(
         raise no_backend(f"{kind} devices, such as {quote(name)}")
 
 
-def read(spelling: object) -> Fields:
-    if isinstance(spelling, str):
-        return _read_text(spelling)
-    number = as_integer(spelling)
-    fields = read_object(spelling) if number is None else _numbered(number)
+def read(specifier: object) -> Fields:
+    if isinstance(specifier, str):
+        return _read_text(specifier)
+    number = as_integer(specifier)
+    fields = read_object(specifier) if number is None else _numbered(number)
     if fields is None:
         raise TypeError(
-            f"{type_name(spelling)} {quote(spelling)} is not a device."
-            f" Valid forms include {VALID_FORMS}.{_type_hint(spelling)}"
+            f"{type_name(specifier)} {quote(specifier)} is not a device."
+            f" Valid forms include {VALID_FORMS}.{_type_hint(specifier)}"
         )
     return fields
 
 
 # The host devices of JAX that play virtual GPUs, and the number of each.
-stand_ins: dict[object, int] = {}
+virtual_devices: dict[object, int] = {}
 
 
 def read_object(value: Any) -> Fields | None:
@@ -84,8 +84,8 @@ def read_object(value: Any) -> Fields | None:
     if as_integer(getattr(value, "id", None)) is None:
         return None
     if isinstance(getattr(value, "platform", None), str):
-        if stand_ins and value in stand_ins:
-            return _numbered(stand_ins[value])
+        if virtual_devices and value in virtual_devices:
+            return _numbered(virtual_devices[value])
         # JAX's `id` counts the devices of every process; CUDA's ordinal is the local one.
         index = getattr(value, "local_hardware_id", value.id)
         if index is None and device_type(value.platform) == "GPU":
