@@ -84,7 +84,7 @@ def test_break_ends_the_threads():
 
 def test_timeout_names_the_batch_and_the_stuck_worker_ends_later():
     release = threading.Event()
-    loader = DeviceLoader(range(9), transform=lambda n: release.wait(WAIT), timeout=0.01)
+    loader = DeviceLoader(range(9), transform=lambda n: release.wait(WAIT), timeout=0.3)
     loader.set_epoch(5, start=2)
     with pytest.raises(TimeoutError, match="batch 2 of epoch 5"):
         list(loader)

@@ -223,7 +223,7 @@ def test_ctrl_c_while_an_epoch_ends_leaves_no_thread_and_no_child():
     script = """
         import multiprocessing, sys, threading, devicestack as ds
         def interrupt(frame, event, _):
-            if event == "call" and frame.f_code.co_qualname == "Crew.stop":
+            if event == "call" and frame.f_code.co_qualname == "WorkerPool.stop":
                 raise KeyboardInterrupt
         sys.setprofile(interrupt)
         try:

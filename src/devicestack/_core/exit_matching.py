@@ -22,7 +22,7 @@ from .entry import leave
 from .exits import close_anywhere
 from .owner import by_hand, has_same_self, has_with, is_call
 from .pop import owns, release
-from .stack import CLOSED, PAUSED, ScopeEntry, entries, variable
+from .stack import CLOSED, PAUSED, ScopeEntry, entries, variable, wanted
 from .thread import local
 
 TYPE_CHECKING = False
@@ -69,8 +69,8 @@ def close(scope: Any, caller: FrameType) -> None:
 def _close_elsewhere(scope: Any, caller: FrameType, collected: bool) -> None:
     """The entry is not in this context's stack, so look in the scope's own table."""
     listed = list(scope._entries.copy())
-    here = [entry for entry in listed if _moved_this_thread(entry)]
-    entry = _find(reversed(listed + here), scope, caller, collected)
+    local_ones = [entry for entry in listed if _moved_this_thread(entry)]
+    entry = _find(reversed(listed + local_ones), scope, caller, collected)
     if entry is None:  # it was entered in a task, whose loop restores the thread, or never
         abandoned.close_for_reader(lambda top: _find(entries(top), scope, caller, collected=True))
         return
@@ -84,7 +84,11 @@ def _close_elsewhere(scope: Any, caller: FrameType, collected: bool) -> None:
         return
     if not was_paused and _moved_this_thread(entry):
         Context().run(release, entry)  # an inherited stack would put the entry's stream back
-        local.thread.match_anyway(variable.get())
+        here = local.thread.match_anyway(variable.get())
+        # The job that chose the program's first GPU had no wrapper to take the thread off it. So
+        # the running job found the thread there, and must not go back.
+        if (undo := local.thread.job_undo) is not None and wanted(variable.get()) is None:
+            undo.gpu, undo.torch_gpu = here.gpu, here.torch_gpu
     _warn(_OTHER_CONTEXT)
 
 

@@ -187,11 +187,12 @@ class Job(Handoff):
         try:
             with initializers_default():
                 with contextlib.suppress(DeviceUnavailableError):  # the job may need no GPU
-                    undo = self.begin(top)
+                    undo = thread.job_undo = self.begin(top)
                 return self.call_holding(self.__wrapped__, *args, **kwargs)
         finally:
             variable.reset(token)
             if undo is not None:
+                thread.job_undo = None
                 self.end()
                 thread.restore(undo, idle=True)
 
