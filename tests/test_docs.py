@@ -76,7 +76,7 @@ def test_links(page):
 
 def test_reference_covers_every_public_name():
     listed = set(re.findall(r"^\| `(\w+)", (ROOT / "docs" / "api.md").read_text(), re.M))
-    assert listed >= {*ds.__all__, *ds.testing.__all__, "DevicePlugin"}
+    assert listed >= {*ds.__all__, *ds.testing.__all__, "DevicePlugin", "DataLoader"}
 
 
 def test_benchmarks_and_soaks_still_run():

@@ -1,4 +1,4 @@
-"""Device scopes for CuPy that hold in every thread and across every `await`."""
+"""A device scope for PyTorch, CuPy and JAX that holds across `await`."""
 
 from . import _old_pickles
 from ._core import thread as _thread
@@ -22,7 +22,7 @@ from ._errors import (
 )
 from ._names.spec import DeviceSpec
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # The upper layers load at first use, which keeps `import devicestack` fast.
 _LAZY = {
