@@ -20,7 +20,7 @@ DEFAULT = [
     "torch_loader",
     "correctness",
 ]
-NAMES = [*DEFAULT, "soak"]
+NAMES = [*DEFAULT, "release", "soak"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="name", help=f"any of {NAMES}; default {DEFAULT}")

@@ -8,17 +8,14 @@ size. With no scope the first two miss, because they must
 look for a worker's default and the process's.
 """
 
+import contextlib
 import dataclasses
-import importlib.util
-import os
-import sys
-from pathlib import Path
 
 import numpy
 
 import devicestack as ds
 
-from .harness import free_runtime, race, report, statement
+from .harness import free_runtime, race, report, statement, with_release
 
 
 def creation():
@@ -65,15 +62,6 @@ def walks():
         report(f"to_device on {title}; 10x is linear", race(cases, 21), "us")
 
 
-def load_release(folder):
-    """Another version of the package, under another name, so that one process can time both."""
-    file = Path(folder, "devicestack", "__init__.py")
-    spec = importlib.util.spec_from_file_location("released_devicestack", file)
-    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(package)
-    return package
-
-
 def moves():
     flat = [numpy.zeros(1) for _ in range(1000)]
     cases = {
@@ -82,17 +70,13 @@ def moves():
         "copied": (flat, "'cpu', copy=True", 10),
         "to a virtual GPU": (flat, "0", 2),
     }
-    with ds.testing.virtual_gpus(1):
-        if not (folder := os.environ.get("BENCHMARK_RELEASE")):
-            times = race({name: transfer(ds, *case) for name, case in cases.items()}, 21)
-            report("to_device of 1,000 NumPy leaves", times, "us")
-            return
-        release = load_release(folder)
-        with release.testing.virtual_gpus(1):
-            for name, case in cases.items():
-                pair = {f"release {release.__version__}": release, "this tree": ds}
-                times = race({title: transfer(each, *case) for title, each in pair.items()}, 21)
-                report(f"to_device of 1,000 NumPy leaves, {name}", times, "us")
+    with contextlib.ExitStack() as stack:
+        packages = with_release()
+        for package in packages.values():
+            stack.enter_context(package.testing.virtual_gpus(1))
+        for name, case in cases.items():
+            times = race({title: transfer(each, *case) for title, each in packages.items()}, 21)
+            report(f"to_device of 1,000 NumPy leaves, {name}", times, "us")
 
 
 def cached_calls(cupy, scope, where):

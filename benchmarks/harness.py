@@ -9,6 +9,7 @@ import sys
 import time
 import timeit
 
+import devicestack
 import support
 
 from . import nullcuda
@@ -36,6 +37,17 @@ def free_runtime():
     cupy = importlib.import_module("cupy")
     cupy.cuda.runtime.setDevice(0)
     return cupy
+
+
+def with_release():
+    """The package of any release whose `src` BENCHMARK_RELEASE names, and then this tree's."""
+    if not (folder := os.environ.get("BENCHMARK_RELEASE")):
+        return {"this tree": devicestack}
+    file = os.path.join(folder, "devicestack", "__init__.py")
+    spec = importlib.util.spec_from_file_location("released_devicestack", file)
+    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return {f"release {package.__version__}": package, "this tree": devicestack}
 
 
 def statement(code, names, number, inside=None):
