@@ -82,7 +82,7 @@ def test_reference_covers_every_public_name():
 def test_benchmarks_and_soaks_still_run():
     need_simulator()
     names = ["scopes", "gpu_scopes", "loops", "streams", "arrays", "steering", "loader"]
-    names += ["torch_loader", "correctness", "soak"]
+    names += ["torch_loader", "correctness", "release", "soak"]
     command = [sys.executable, "-m", "benchmarks", "--quick", *names]
     done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

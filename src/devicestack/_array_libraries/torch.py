@@ -44,7 +44,8 @@ class _Tensors(Kind):
         if _backends.active.virtual:
             fix = 'Pass libraries=["torch"] to virtual_gpus, or --virtual-libraries to pytest.'
         elif device.id >= (count := torch.cuda.device_count()):
-            fix = f"Version {torch.__version__} finds {count} GPUs. Install a build for CUDA."
+            advice = "Choose one of those" if count else "Check its build and the driver"
+            fix = f"Version {torch.__version__} finds {count} GPUs. {advice}."
         else:
             return None
         return f"PyTorch cannot use {_backends.label(device.id)}. {fix}"
