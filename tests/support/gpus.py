@@ -42,7 +42,7 @@ def need(module):
 
 
 def why_no_simulator():
-    if importlib.util.find_spec("cupy") is None:
+    if importlib.util.find_spec("cupy_backends") is None:  # which stays when `cupy` is hidden
         return "the CuPy wheel is not installed"
     if sys.platform != "linux" or shutil.which("cc") is None:
         return "simulated GPUs need Linux and a C compiler"
