@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import sys
 
 import pytest
 import torch
@@ -170,7 +169,6 @@ def test_moves_and_new_streams_give_both_devices_back(real):
     assert (torch.cuda.current_device(), support.machine.contexts) == (0, {1, 2, 3})
 
 
-@pytest.mark.skipif("devicestack._core.fast" not in sys.modules, reason="needs the short cuts")
 @pytest.mark.parametrize("deferred", [False, True])
 @pytest.mark.parametrize("gpu", [1, 2])
 @on_a_new_machine
@@ -186,7 +184,8 @@ def test_no_more_calls_than_both_libraries_scopes_together(real, deferred, gpu):
         return calls.total()
 
     count(ds.device(gpu))
-    assert 0 < count(ds.device(gpu)) <= count(torch.cuda.device(gpu), cupy.cuda.Device(gpu))
+    for _ in range(3):  # the later entries take the short cuts
+        assert 0 < count(ds.device(gpu)) <= count(torch.cuda.device(gpu), cupy.cuda.Device(gpu))
 
 
 GPUS = st.integers(1, 3)
