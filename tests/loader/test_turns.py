@@ -89,7 +89,7 @@ def test_cycle_is_an_error_that_names_the_shared_object():
 
 @pytest.mark.parametrize(
     "later",
-    [{}, {"timeout": 0.05}, {"timeout": WAIT}, {"workers": 0}, {"processes": True}],
+    [{}, {"timeout": 0.05}, {"timeout": WAIT}, {"workers": 0}, {"processes": "fork"}],
     ids=str,
 )
 def test_call_that_timed_out_is_waited_for_no_longer_than_its_timeout(later):
