@@ -54,7 +54,7 @@ def epoch(**options):
 def forks():
     """Both processes import the same modules. In one, the hooks that we register are dropped."""
     script = """
-import concurrent.futures.thread, logging, numpy
+import concurrent.futures.thread, logging, numpy, random
 {}
 import devicestack as ds
 list(ds.DeviceLoader(range(4), transform=int))

@@ -71,9 +71,11 @@ def _wait_for_turn(call: Call, holder: Call, stopped: Latch, began: float) -> bo
         while not stopped.finished:
             _sleepers[changed := Latch()] = None  # first, so that no change is missed
             try:
+                # Lending looks like a cycle too, and may begin at any moment. So it is asked last.
+                is_cycle = _is_in_a_cycle(call, holder)
                 if holder not in calls.running or holder in calls.held_up_by(call):
                     return True
-                if holder in calls.held_up_by(call, _blocked.copy()):
+                if is_cycle:
                     raise _deadlock(call, holder)
                 if (limit := _given_up_after(holder)) is not None:
                     if time.monotonic() - began >= limit:
@@ -84,6 +86,12 @@ def _wait_for_turn(call: Call, holder: Call, stopped: Latch, began: float) -> bo
         return False
     finally:
         _blocked.pop(call, None)
+
+
+def _is_in_a_cycle(call: Call, holder: Call) -> bool:
+    """A call that is listed but paused may be about to step back, so it holds nobody up."""
+    blocked = {each: other for each, other in _blocked.copy().items() if not other.is_paused}
+    return call in blocked and holder in calls.held_up_by(call, blocked)
 
 
 def _wake_all() -> None:
